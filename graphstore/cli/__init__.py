@@ -30,11 +30,11 @@ _SECTIONS = {
     "Query": {"sql": "query", "query": "query", "match": "query", "schema": "query"},
     "Plan a deployment": {
         "derive": "variants",
-        "fit": "variants",
-        "throughput": "variants",
-        "plan": "hardware",
+        "fit": "capacity",
+        "throughput": "capacity",
+        "plan": "edge",
         "device": "hardware",
-        "check": "report",
+        "check": "edge",
     },
     "Manage the database": {
         "tag": "models",

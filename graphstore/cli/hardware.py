@@ -1,4 +1,4 @@
-"""device and plan"""
+"""device"""
 
 import sys
 
@@ -6,7 +6,6 @@ import click
 
 from graphstore.cli import options
 from graphstore.cli.options import open_store, say
-from graphstore.report.format import bytes_text
 from graphstore.report.quantities import parse_amount
 from graphstore.report.table import READABLE_FORMATS, write_rows
 
@@ -84,33 +83,3 @@ def _rates(texts: tuple[str, ...], flag: str) -> dict[str, float]:
 
 def _bandwidth(text: str, flag: str) -> float:
     return parse_amount(text.removesuffix("/s"), flag, is_bytes=True)
-
-
-@click.command("plan")
-@click.argument("model", nargs=-1, required=True, metavar="MODEL...")
-@click.option("--alignment", type=click.IntRange(min=1), default=1, metavar="BYTES", help="Of each offset. Default: 1.")
-@click.option("--save", is_flag=True, help="Keep the plan, in the tables plans and plan_offsets.")
-@options.format_option
-@options.db_option
-def plan_command(model: tuple[str, ...], alignment: int, save: bool, form: str) -> None:
-    """Place a model's activations in one arena, reusing memory.
-
-    No two buffers that are live at the same step overlap. For several models, only the totals are printed.
-
-    \b
-    Examples:
-      graphstore plan resnet50 --alignment 64
-      graphstore plan resnet50 unet --save
-    """
-    store = open_store()
-    plans = {name: store.memory_plan(name, alignment=alignment, save=save) for name in model}
-    if len(plans) > 1:
-        totals = ["arena_bytes", "unshared_bytes", "peak_activation_bytes"]
-        rows = [(name, *(getattr(plan, total) for total in totals)) for name, plan in plans.items()]
-        return write_rows(sys.stdout, ["model", *totals], rows, form, readable=True)
-    (plan,) = plans.values()
-    write_rows(sys.stdout, plan.buffers.columns, plan.buffers, form)
-    return say(
-        f"The arena takes {bytes_text(plan.arena_bytes)}, against {bytes_text(plan.unshared_bytes)} with no reuse: "
-        f"{bytes_text(plan.saved_bytes)} saved. No plan can take less than {bytes_text(plan.peak_activation_bytes)}."
-    )

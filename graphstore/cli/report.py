@@ -1,8 +1,6 @@
-"""report, check, diff and export"""
+"""report, diff and export"""
 
-import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +8,7 @@ import click
 
 from graphstore.cli import options
 from graphstore.cli.options import has_models, open_store, say
-from graphstore.errors import GraphstoreError
-from graphstore.report.quantities import parse_growth, parse_limit
-from graphstore.report.table import FORMATS, READABLE_FORMATS, write_rows
+from graphstore.report.table import FORMATS, write_rows
 
 _MAX_NODES = 30
 
@@ -73,127 +69,6 @@ def report_command(
         print_report(sys.stdout, store, models, tags=tags, baseline=baseline, form=form or "table", notify=say, **page)
     elif form == "json":
         write_rows(sys.stdout, [], [], form)
-
-
-def _rules(parse: Callable[[str, str], object], example: str) -> Callable[..., dict[str, str]]:
-    def read(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-        rules: dict[str, str] = {}
-        for text in texts:
-            column, equals, limit = map(str.strip, text.partition("="))
-            if not equals:
-                raise click.BadParameter(f"{text!r} is not of the form {option.metavar}, such as {example}")
-            try:
-                if parse(column, limit) != parse(column, rules.setdefault(column, limit)):
-                    raise click.BadParameter(f"{column!r} is given twice, with different limits")
-            except GraphstoreError as error:
-                raise click.BadParameter(str(error)) from None
-        return rules
-
-    return read
-
-
-def _op_names(text: str) -> list[str]:
-    return re.findall(r"[^\s,]+", re.sub(r"#.*", "", text))
-
-
-def _read_op_files(context: click.Context, option: click.Parameter, paths: tuple[str, ...]) -> list[str]:
-    texts = []
-    for path in paths:
-        try:
-            texts.append(Path(path).read_text(encoding="utf-8-sig"))
-        except (OSError, UnicodeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise click.BadParameter(f"cannot read {path!r}: {reason}") from None
-    return texts
-
-
-@click.command("check")
-@options.models_argument
-@options.tag_filter_option
-@click.option(
-    "--max",
-    "budgets",
-    multiple=True,
-    metavar="COLUMN=LIMIT",
-    callback=_rules(parse_limit, "flops=5G"),
-    help="A budget for a column of model_summary, such as flops=5G or weight_bytes=200MiB. Repeatable.",
-)
-@click.option("--baseline", metavar="MODEL", help="The model that --max-growth is measured from.")
-@click.option(
-    "--max-growth",
-    multiple=True,
-    metavar="COLUMN=PERCENT",
-    callback=_rules(parse_growth, "flops=10%"),
-    help="How far a column may exceed the baseline's, such as flops=10%. Repeatable.",
-)
-@click.option("--ignore-dims", is_flag=True, help="Measure growth even from a baseline that was costed at other sizes.")
-@click.option(
-    "--allow-ops",
-    multiple=True,
-    metavar="OP,...",
-    help="The only op types that may occur, as Conv, Conv:int8, com.microsoft::Gelu or com.microsoft::*.",
-)
-@click.option(
-    "--allow-ops-file",
-    "op_files",
-    multiple=True,
-    metavar="FILE",
-    callback=_read_op_files,
-    help="The same from a file, one a line, with # for comments.",
-)
-@click.option("--ignore-folded", is_flag=True, help="Allow what a compiler folds away: constants and shape arithmetic.")
-@click.option("--exact", is_flag=True, help="Fail on an assumption, and on an unknown cost.")
-@options.format_option
-@options.db_option
-def check_command(
-    models: tuple[str, ...],
-    tags: tuple[str, ...],
-    budgets: dict[str, str],
-    baseline: str | None,
-    max_growth: dict[str, str],
-    ignore_dims: bool,
-    allow_ops: tuple[str, ...],
-    op_files: list[str],
-    ignore_folded: bool,
-    exact: bool,
-    form: str,
-) -> None:
-    """Fail if a model is over budget, has grown or uses a forbidden op.
-
-    Prints the offenders and exits with status 1. An unknown value fails.
-
-    \b
-    Examples:
-      graphstore check mobilenet_v2 --max flops=5G --max weight_bytes=200MiB
-      graphstore check mobilenet_v2 --baseline resnet50 --max-growth flops=10%
-    """
-    from graphstore.report.check import Violation, judge
-
-    op_lists = [*allow_ops, *op_files]
-    if max_growth and baseline is None:
-        raise click.UsageError("--max-growth needs --baseline MODEL")
-    if baseline is not None and not max_growth:
-        raise click.UsageError("--baseline needs --max-growth, such as --max-growth flops=10%")
-    if not (budgets or max_growth or op_lists or exact):
-        raise click.UsageError("there is nothing to check. Give --max, --max-growth, --allow-ops or --exact")
-    allowed = _op_names("\n".join(op_lists)) if op_lists else None
-    store = open_store()
-    checked, violations, warnings = judge(
-        store, models, tags, budgets, baseline, max_growth, allowed, ignore_dims, exact, ignore_folded
-    )
-
-    if form not in READABLE_FORMATS:
-        write_rows(sys.stdout, Violation._fields, violations, form)
-    elif violations:
-        rows = [(violation.model, violation.subject, violation.problem) for violation in violations]
-        write_rows(sys.stdout, ["model", "subject", "problem"], rows, form)
-    for warning in warnings:
-        say(f"Warning: {warning.removeprefix('* ')}")
-    of_all = f"{len(checked):,} {'model' if len(checked) == 1 else 'models'}"
-    if violations:
-        say(f"{len({violation.model for violation in violations}):,} of {of_all} failed")
-        sys.exit(1)
-    say(f"{of_all} passed")
 
 
 @click.command("diff")
