@@ -9,6 +9,7 @@ from graphstore.version import __version__
 if TYPE_CHECKING:
     from graphstore.builder import GraphBuilder, Handle
     from graphstore.db.result import Result
+    from graphstore.db.schema import metadata
     from graphstore.diff import Diff
     from graphstore.ir.graph import Graph
     from graphstore.ops.custom import cost_rule, shape_rule
@@ -43,6 +44,7 @@ __all__ = [
     "check",
     "cost_rule",
     "export",
+    "metadata",
     "shape_rule",
     "write_report",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "check": "report.check",
     "cost_rule": "ops.custom",
     "export": "report.export",
+    "metadata": "db.schema",
     "shape_rule": "ops.custom",
     "write_report": "report.output",
 }

@@ -28,14 +28,15 @@ class Total(NamedTuple):
     def is_telling(self, row: Mapping[str, Any]) -> bool:
         if self.is_optional:
             return row[self.name] is not None
-        return self.usually is None or row[self.name] != (self.usually and row[self.usually])
+        if isinstance(self.usually, str):
+            return row[self.name] != row[self.usually]
+        return self.usually is None or row[self.name] != 0
 
 
 def _detail(name: str, meaning: str) -> Total:
     return Total(name, "number", "structure", name.replace("_", " "), meaning, is_headline=False)
 
 
-# In the order of the columns, so a new one goes last.
 TOTALS = {total.name: total for total in (
     Total("node_count", "number", "structure", "nodes", "Number of nodes, those in bodies included."),
     _detail("tensor_count", "Number of tensors."),
@@ -50,8 +51,13 @@ TOTALS = {total.name: total for total in (
     Total("params", "count", "weights", "params", "Logical elements of weights, a shared weight once."),
     Total("active_params", "count", "weights", "active params",
           "Parameters, less those of the experts that a token skips.", usually="params"),
+    Total("trainable_params", "count", "weights", "trainable params",
+          "Parameters that a training step updates; NULL for any other model.", is_optional=True),
     Total("weight_bytes", "bytes", "weights", "weights",
           "Bytes of weights as stored, with quantisation scales and blocks."),
+    Total("flash_bytes", "bytes", "weights", "flash",
+          "Bytes of the file that a microcontroller keeps in flash; NULL for a model that is not such a file.",
+          is_optional=True),
     Total("macs", "count", "run", "MACs",
           "Multiply-accumulates of contractions. NULL if any part is unknown.", lower_bound="known_macs"),
     Total("flops", "count", "run", "FLOPs",

@@ -15,6 +15,8 @@ from graphstore.db.statement import Parameters, RowStream
 from graphstore.errors import ModelError, some_names
 
 if TYPE_CHECKING:
+    import sqlalchemy
+
     from graphstore.db.result import Result
     from graphstore.diff import Diff
     from graphstore.ir.graph import Graph
@@ -45,12 +47,6 @@ class Store:
     ) -> None:
         self.path = Path(path or os.environ.get("GRAPHSTORE_DB") or "graphstore.duckdb").expanduser()
         self._database = Database(self.path, wait_seconds, notify)
-
-    def __enter__(self) -> Store:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
@@ -305,6 +301,15 @@ class Store:
         """Reads inside the block share one connection and see one state. Writers wait until it ends."""
         with self._database.content():
             yield self
+
+    def engine(self) -> sqlalchemy.Engine:
+        """A read-only engine, for `pandas.read_sql` and `select()`. Writers wait while a connection is open.
+
+        `graphstore.metadata` has the tables; a view is reflected with `autoload_with`.
+        """
+        from graphstore.db.engine import engine_of
+
+        return engine_of(self._database)
 
     def query(self, name: str, /, *arguments: Any, **named: Any) -> Result:
         """Runs a view or macro of the SQL library."""

@@ -19,6 +19,9 @@ PLAN_TABLES = ("plans", "plan_offsets")
 GRAPH_TABLES = ("models", "_totals", "_sources", "nodes", "tensors", "edges", "_lifetimes", "op_totals", *PLAN_TABLES)
 # Kept for as long as its graph stays the same.
 HISTORY_TABLES = ("sweeps", "_timings", "_unmatched_events")
+# The user's own data, which is marked as stale when its graph changes.
+MEASURED_TABLES = ("measurements", "profiles")
+MODEL_TABLES = GRAPH_TABLES + HISTORY_TABLES + MEASURED_TABLES
 OLDER_RULES = f"cost_version < {COST_VERSION}"
 _MAX_IDS_SPELLED = 64
 # What a model takes in memory beside its nodes, in nodes.
@@ -192,9 +195,7 @@ def set_fingerprints(connection: Connection, fingerprints: Mapping[int, str | No
         )
 
 
-def remove_models(
-    connection: Connection, model_ids: Collection[int], tables: Sequence[str] = GRAPH_TABLES + HISTORY_TABLES
-) -> None:
+def remove_models(connection: Connection, model_ids: Collection[int], tables: Sequence[str] = MODEL_TABLES) -> None:
     if model_ids:
         connection.execute(";".join(f"DELETE FROM {table} WHERE {among(model_ids)}" for table in tables))
 

@@ -20,8 +20,7 @@ from typing import Any, BinaryIO, TypeVar
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db import library
-from graphstore.db.schema import FORMAT_VERSIONS, creation_sql
+from graphstore.db import FORMAT_VERSIONS, library
 from graphstore.db.sharing import OpenFile, Turns, lasting_read_lock
 from graphstore.db.statement import interrupts_raised
 from graphstore.errors import DatabaseError
@@ -76,6 +75,8 @@ class _Cursors:
 class _Reading(threading.local):
     def __init__(self) -> None:
         self.held: dict[str, _Cursors] = {}
+        # The file of each connection that `lending` has open.
+        self.lent: list[str] = []
 
 
 _READING = _Reading()
@@ -106,8 +107,10 @@ class Database:
         """The same file, read with at most this much memory."""
         if memory_limit in (None, self._memory_limit):
             return self
-        if self._file in _READING.held:
-            raise DatabaseError("a memory limit cannot be set inside snapshot() or stream(). Leave that first")
+        if self._file in _READING.held or self._file in _READING.lent:
+            raise DatabaseError(
+                "a memory limit cannot be set inside snapshot(), stream() or engine(). Leave that first"
+            )
         return Database(self.path, self._wait_seconds, self.notify, memory_limit)
 
     def exists(self) -> bool:
@@ -121,6 +124,14 @@ class Database:
         """
         with self._held() as cursors, nullcontext(cursors.shared) if shared else cursors.own() as connection:
             yield connection
+
+    @contextmanager
+    def lending(self) -> Iterator[Connection]:
+        """Like `reading`, for a connection that the user closes: in any order, and from any thread."""
+        with self._cursors() as cursors, ExitStack() as closing:
+            _READING.lent.append(self._file)
+            closing.callback(_READING.lent.remove, self._file)
+            yield cursors.shared
 
     @contextmanager
     def content(self) -> Iterator[BinaryIO]:
@@ -144,6 +155,8 @@ class Database:
             self._require()
         if self._file in _READING.held:
             raise DatabaseError(f"cannot write to {self.path} inside snapshot() or stream(). Leave that first")
+        if self._file in _READING.lent:
+            raise DatabaseError(f"cannot write to {self.path} while a connection of engine() is open. Close that first")
         self.prepare()
         with self._turns.writing(), self.write_errors():
             with self._connect(read_only=False) as connection:
@@ -207,13 +220,18 @@ class Database:
         if self._file in _READING.held:
             yield _READING.held[self._file]
             return
+        with self._cursors() as cursors:
+            try:
+                yield _READING.held.setdefault(self._file, cursors)
+            finally:
+                del _READING.held[self._file]
+
+    @contextmanager
+    def _cursors(self) -> Iterator[_Cursors]:
         self._require()
         self._yield_to_writers()
         with interrupts_raised(), self._turns.reading(self._open, self._memory_limit) as opened, ExitStack() as closing:
-            try:
-                yield _READING.held.setdefault(self._file, _Cursors(opened, closing))
-            finally:
-                del _READING.held[self._file]
+            yield _Cursors(opened, closing)
 
     def _yield_to_writers(self) -> None:
         with suppress(OSError):
@@ -246,6 +264,8 @@ class Database:
         )
 
     def _create(self) -> None:
+        from graphstore.db.schema import creation_sql
+
         config = {**_OFFLINE, "storage_compatibility_version": STORAGE_VERSION}
         with self.drafting() as draft, duckdb.connect(draft, config=config) as connection:
             connection.begin()

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db.catalog import labels_from
-from graphstore.db.library import SHIPPED_FILE, literal
-from graphstore.db.schema import TABLES
+from graphstore.db.library import SHIPPED_FILE, values_query
 from graphstore.errors import GraphstoreError, QueryError, did_you_mean
 from graphstore.ir.dtypes import parse_dtype
 from graphstore.limits import MAX_COUNT
@@ -79,8 +78,10 @@ def _rows(devices: Mapping[str, Device], is_shipped: bool) -> str:
         # A type with no matrix unit does its products on the vector units.
         for dtype, peak in (vector | peaks).items():
             own = {"peak_flops_per_second": peak, "vector_flops_per_second": vector.get(dtype)}
+            own |= {rate: _real(getattr(device, rate)) for rate in ("memory_bytes_per_second", "link_bytes_per_second")}
             rows.append(device._asdict() | own | {"device": name, "dtype": dtype, "is_shipped": is_shipped})
-    columns = TABLES["devices"].columns
-    values = (", ".join("NULL" if row[c] is None else literal(str(row[c])) for c in columns) for row in rows)
-    casts = ", ".join(f"{column}::{kind} AS {column}" for column, (kind, _) in columns.items())
-    return f"(SELECT {casts} FROM (VALUES ({'), ('.join(values)})) _figures({', '.join(columns)}))"
+    return values_query(rows)
+
+
+def _real(rate: float | None) -> float | None:
+    return None if rate is None else float(rate)

@@ -1,18 +1,20 @@
 """The views and macros of queries/: their documentation, their installation in a database, and calls to them."""
 
+import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.schema import TABLES, creation_sql
+from graphstore import metrics
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.resources import data_dir
 from graphstore.version import __version__
@@ -33,7 +35,7 @@ WHERE database_name = current_database() AND schema_name = 'main'
 """
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Definition:
     """A statement of the library, with the comment above it:
 
@@ -54,8 +56,33 @@ class Definition:
     sql: str
     purpose: str
     arguments: dict[str, str]
-    columns: dict[str, str]
     example: str
+    # The tag and the text of each @column and @columns.
+    column_tags: tuple[tuple[str, str], ...]
+
+    @cached_property
+    def columns(self) -> dict[str, str]:
+        """The comment on each column."""
+        columns: dict[str, str] = {}
+        for tag, text in self.column_tags:
+            name, _, rest = text.partition(": ")
+            if tag == "column":
+                columns[name] = rest
+            else:
+                known = definitions()[name].columns if name in definitions() else _tables()[name][1]
+                columns |= {column: known[column] for column in rest.split() or known if column not in columns}
+        return columns
+
+
+@cache
+def _tables() -> dict[str, tuple[str, dict[str, str]]]:
+    """The comment on each table, and on each of its columns."""
+    from graphstore.db.schema import metadata
+
+    return {
+        name: (str(table.comment), {column.name: str(column.comment) for column in table.columns})
+        for name, table in metadata.tables.items()
+    }
 
 
 @cache
@@ -70,21 +97,13 @@ def definitions() -> dict[str, Definition]:
     for stem, text in _files().items():
         heads = list(_HEAD.finditer(text))
         for head, end in zip(heads, [*(head.start() for head in heads[1:]), None]):
-            found[head["name"]] = _parse(stem, head, text[head.start("sql") : end].rstrip().removesuffix(";"), found)
+            found[head["name"]] = _parse(stem, head, text[head.start("sql") : end].rstrip().removesuffix(";"))
     return found
 
 
-def _parse(stem: str, head: re.Match[str], sql: str, earlier: Mapping[str, Definition]) -> Definition:
+def _parse(stem: str, head: re.Match[str], sql: str) -> Definition:
     purpose, *tagged = " ".join(line[2:].strip() for line in head["comment"].splitlines()).split(" @")
     tags = [text.partition(" ")[::2] for text in tagged]
-    columns: dict[str, str] = {}
-    for tag, text in tags:
-        name, _, rest = text.partition(": ")
-        if tag == "column":
-            columns[name] = rest
-        elif tag == "columns":
-            known = earlier[name].columns if name in earlier else {c: v[1] for c, v in TABLES[name].columns.items()}
-            columns |= {column: known[column] for column in rest.split() or known if column not in columns}
     is_table_macro = head["kind"] == "MACRO" and re.search(r"\) AS TABLE\b", sql)
     return Definition(
         name=head["name"],
@@ -93,20 +112,26 @@ def _parse(stem: str, head: re.Match[str], sql: str, earlier: Mapping[str, Defin
         sql=sql,
         purpose=purpose,
         arguments=dict(text.partition(": ")[::2] for tag, text in tags if tag == "arg"),
-        columns=columns,
+        column_tags=tuple((tag, text) for tag, text in tags if tag in ("column", "columns")),
         example=next((text for tag, text in tags if tag == "example"), ""),
     )
 
 
 @cache
 def _edition() -> str:
-    content = repr((_files(), TABLES)).encode() + SHIPPED_FILE.read_bytes()
+    declarations = (Path(__file__).with_name("schema.py"), SHIPPED_FILE)
+    content = repr((_files(), metrics.TOTALS)).encode() + b"".join(path.read_bytes() for path in declarations)
     return f"{__version__}-{zlib.crc32(content):08x}"
 
 
 def _setting(connection: Connection, key: str) -> str:
     found = connection.execute(f"SELECT value FROM _graphstore WHERE key = {literal(key)}").fetchall()
     return found[0][0] if found else ""
+
+
+def column_types(connection: Connection) -> dict[str, dict[str, str]]:
+    """For a writer: the type of each column of our tables, without those that the user has added."""
+    return json.loads(_setting(connection, "columns"))
 
 
 def is_installed(connection: Connection) -> bool:
@@ -128,6 +153,7 @@ def _release_of(edition: str) -> list[int]:
 
 def install(connection: Connection) -> None:
     """With every comment, and in place of the earlier library. The user's own views and macros stay."""
+    from graphstore.db import schema
     from graphstore.db.devices import install_shipped
 
     install_shipped(connection)
@@ -136,9 +162,14 @@ def install(connection: Connection) -> None:
         found = connection.execute(_INSTALLED).fetchall()
         statements += [f"DROP {kind} {quoted(name)}" for name, kind in found if name in retired]
     statements += [definition.sql for definition in definitions().values()]
-    settings = f"('library', {literal(_edition())}), ('definitions', {literal(' '.join(definitions()))})"
-    statements += [*_comments(), "DELETE FROM _graphstore WHERE key IN ('library', 'definitions')"]
-    connection.execute("\n;".join([*statements, f"INSERT INTO _graphstore VALUES {settings}"]))
+    settings = {
+        "library": _edition(),
+        "definitions": " ".join(definitions()),
+        "columns": json.dumps(schema.column_types()),
+    }
+    rows = ", ".join(f"({literal(key)}, {literal(value)})" for key, value in settings.items())
+    statements += [*_comments(), f"DELETE FROM _graphstore WHERE key IN {tuple(settings)}"]
+    connection.execute("\n;".join([*statements, f"INSERT INTO _graphstore VALUES {rows}"]))
 
 
 def install_temporarily(connection: Connection) -> None:
@@ -148,9 +179,9 @@ def install_temporarily(connection: Connection) -> None:
 
 
 def _comments() -> Iterator[str]:
-    for name, table in TABLES.items():
-        yield f"COMMENT ON TABLE {name} IS {literal(table.comment)}"
-        yield from (f'COMMENT ON COLUMN {name}."{c}" IS {literal(text)}' for c, (_, text) in table.columns.items())
+    for name, (comment, columns) in _tables().items():
+        yield f"COMMENT ON TABLE {name} IS {literal(comment)}"
+        yield from (f'COMMENT ON COLUMN {name}."{c}" IS {literal(text)}' for c, text in columns.items())
     for definition in definitions().values():
         yield f"COMMENT ON {definition.kind} {definition.name} IS {literal(definition.purpose)}"
         if definition.kind == "VIEW":
@@ -161,6 +192,21 @@ def _comments() -> Iterator[str]:
 def literal(text: str) -> str:
     """For the library's own text, in statements that take no parameters."""
     return "'" + text.replace("'", "''") + "'"
+
+
+def values_query(rows: Sequence[Mapping[str, Any]]) -> str:
+    """A subquery with no parameters, so that a view can hold it. A column's type follows from its values."""
+
+    def spelled(value: Any) -> str:
+        if value is None or isinstance(value, bool):
+            return "NULL" if value is None else str(value)
+        if isinstance(value, str):
+            return literal(value)
+        return f"'{value}'::{'HUGEINT' if isinstance(value, Integral) else 'DOUBLE'}"
+
+    columns = list(rows[0])
+    values = (", ".join(spelled(row[column]) for column in columns) for row in rows)
+    return f"(FROM (VALUES ({'), ('.join(values)})) _given({', '.join(columns)}))"
 
 
 def quoted(name: str) -> str:
@@ -174,6 +220,7 @@ def public_definitions() -> dict[str, Definition]:
 def describe_schema() -> "Result":
     """A row for each column; a macro's arguments are in its purpose."""
     from graphstore.db.result import TEXT, result_of
+    from graphstore.db.schema import creation_sql
 
     with duckdb.connect() as connection:
         connection.execute(creation_sql())
@@ -182,8 +229,7 @@ def describe_schema() -> "Result":
         types = {(name, column): kind for name, column, kind in connection.execute(query).fetchall()}
 
     described: list[tuple[str, str, str, dict[Any, Any]]] = [
-        (name, "table", table.comment, {column: text for column, (_, text) in table.columns.items()})
-        for name, table in TABLES.items()
+        (name, "table", comment, columns) for name, (comment, columns) in _tables().items()
     ]
     for item in definitions().values():
         is_view = item.kind == "VIEW"

@@ -9,7 +9,7 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.catalog import GRAPH_TABLES, HISTORY_TABLES
+from graphstore.db.catalog import MODEL_TABLES
 from graphstore.db.connection import STORAGE_VERSION, Database, discard
 from graphstore.db.library import literal, quoted
 from graphstore.errors import DatabaseError
@@ -90,7 +90,7 @@ _CHECKS = {
         QUALIFY count(*) OVER (PARTITION BY model) > 1 OR count(*) OVER (PARTITION BY model_id) > 1)""",
     **{
         f"rows of {table} belong to no model": f"{table} ANTI JOIN models USING (model_id, model)"
-        for table in GRAPH_TABLES[1:] + HISTORY_TABLES
+        for table in MODEL_TABLES[1:]
     },
     **{
         f"it has not exactly one row in {table}": f"""models m

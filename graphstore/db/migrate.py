@@ -12,15 +12,15 @@ from typing import Any, cast
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import library
+from graphstore.db.catalog import MODEL_TABLES
 from graphstore.db.devices import shipped_rows
-from graphstore.db.schema import TABLES
 from graphstore.resources import data_dir
 
 
 def show_as_current(connection: Connection, revisions: Sequence[str]) -> None:
     """For this connection alone, hides the tables behind what `revisions` and today's library would make of them."""
     listing = "SELECT table_name FROM duckdb_tables() WHERE database_name = current_database() AND schema_name = 'main'"
-    ours = set(TABLES).union(*(_changes_of(revision)["DROPPED_TABLES"] for revision in revisions))
+    ours = {*MODEL_TABLES, "devices"}.union(*(_changes_of(revision)["DROPPED_TABLES"] for revision in revisions))
     ((database,),) = connection.execute("SELECT current_database()").fetchall()
     tables = [table for (table,) in connection.execute(listing).fetchall() if table in ours]
     stored = {table: f"FROM {library.quoted(database)}.main.{table}" for table in tables}

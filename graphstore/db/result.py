@@ -18,11 +18,12 @@ FLAG = pa.bool_()
 COUNT = pa.decimal128(38, 0)
 SHAPE = pa.list_(pa.int64())
 SIZES = pa.map_(pa.string(), pa.int64())
-# By the types of `schema.TABLES`.
+# By the types of `schema.column_types`.
 ARROW_TYPES = {
-    "INTEGER": ID, "BIGINT": pa.int64(), "HUGEINT": COUNT, "DOUBLE": pa.float64(), "BOOLEAN": FLAG, "VARCHAR": TEXT,
-    "JSON": TEXT, "TIMESTAMP": pa.timestamp("us"), "INTEGER[]": pa.list_(ID), "BIGINT[]": SHAPE,
-    "VARCHAR[]": pa.list_(TEXT), "MAP(VARCHAR, BIGINT)": SIZES,
+    "INTEGER": ID, "BIGINT": pa.int64(), "HUGEINT": COUNT, "DOUBLE PRECISION": pa.float64(), "BOOLEAN": FLAG,
+    "VARCHAR": TEXT, "JSON": TEXT, "TIMESTAMP WITHOUT TIME ZONE": pa.timestamp("us"), "INTEGER[]": pa.list_(ID),
+    "BIGINT[]": SHAPE, "VARCHAR[]": pa.list_(TEXT),
+    "MAP(VARCHAR, BIGINT)": SIZES, "MAP(VARCHAR, VARCHAR)": pa.map_(TEXT, TEXT),
 }  # fmt: skip
 
 

@@ -1,38 +1,50 @@
 """Today's tables, with the comment on each column. A test holds them equal to what the migrations build.
 
 There are no foreign keys and no keys on large tables, because DuckDB then loads six times slower and
-cannot alter them. `graphstore doctor` checks the invariants instead.
+cannot alter them. `graphstore doctor` checks the invariants instead. SQLAlchemy takes longer to import than most
+commands take to run, so this module is imported only to create, upgrade or describe a database.
 """
 
-from typing import NamedTuple
+from typing import Any
 
+import sqlalchemy as sa
+from duckdb_engine import Dialect
+from duckdb_engine.datatypes import HugeInteger, Map
+from sqlalchemy.types import TypeEngine
+
+from graphstore.db import FORMAT_VERSIONS
 from graphstore.metrics import SWEPT, TOTALS
 
-# Oldest first; each is a revision in migrations/versions.
-FORMAT_VERSIONS = ("0001", "0002")
+metadata = sa.MetaData()
 
-_TEXT, _ID, _COUNT, _FLAG, _REAL, _JSON = "VARCHAR", "INTEGER", "HUGEINT", "BOOLEAN", "DOUBLE", "JSON"
-_TEXTS, _IDS, _SIZES = "VARCHAR[]", "INTEGER[]", "MAP(VARCHAR, BIGINT)"
-_TYPE_OF_UNIT = {"count": _COUNT, "bytes": _COUNT, "number": _ID, "numbers by name": _SIZES, "sentences": _TEXTS}
+_TEXT, _ID, _COUNT, _FLAG, _REAL, _JSON = sa.String(), sa.Integer(), HugeInteger(), sa.Boolean(), sa.Double(), sa.JSON()
+_SIZE, _TIME = sa.BigInteger(), sa.DateTime()
+_TEXTS, _IDS, _SHAPE, _SHAPES = sa.ARRAY(_TEXT), sa.ARRAY(_ID), sa.ARRAY(_SIZE), sa.ARRAY(_SIZE, dimensions=2)
+_SIZES, _SETTINGS = Map(_TEXT, _SIZE), Map(_TEXT, _TEXT)
+_TYPE_OF_UNIT: dict[str, TypeEngine[Any]] = {
+    "count": _COUNT,
+    "bytes": _COUNT,
+    "number": _ID,
+    "numbers by name": _SIZES,
+    "sentences": _TEXTS,
+}
 
-# Name -> type and comment. Programs may read columns by position, so a new one goes last.
-_Columns = dict[str, tuple[str, str]]
+# Name -> type and comment.
+_Columns = dict[str, tuple[TypeEngine[Any], str]]
 
 
-class Table(NamedTuple):
-    comment: str
-    columns: _Columns
+def _table(name: str, comment: str, columns: _Columns) -> None:
+    declared = (sa.Column(column, kind, comment=text) for column, (kind, text) in columns.items())
+    sa.Table(name, metadata, *declared, comment=comment)
 
 
-TABLES: dict[str, Table] = {}
-
-
-def _table(name: str, comment: str, columns: _Columns) -> _Columns:
-    owner = {
+def _model_table(name: str, comment: str, columns: _Columns) -> _Columns:
+    """A table whose rows each belong to one model."""
+    owner: _Columns = {
         "model_id": (_ID, "The model's number. Filtering on it is faster than on the name."),
         "model": (_TEXT, "The model's unique name."),
     }
-    TABLES[name] = Table(comment, owner | columns)
+    _table(name, comment, owner | columns)
     return columns
 
 
@@ -50,7 +62,7 @@ _DIMS: _Columns = {
 }
 _COST_VERSION: _Columns = {"cost_version": (_ID, "Version of the cost rules that gave the numbers.")}
 
-TABLES["devices"] = Table("Hardware for roofline estimates: one row for each device and dtype.", {
+_table("devices", "Hardware for roofline estimates: one row for each device and dtype.", {
     "device": (_TEXT, "The device's name."),
     "dtype": (_TEXT, "The element type that the two rates of FLOPs are for."),
     "peak_flops_per_second": (_REAL, "Dense peak; a multiply-accumulate counts as 2."),
@@ -62,12 +74,12 @@ TABLES["devices"] = Table("Hardware for roofline estimates: one row for each dev
     "link_bytes_per_second": (_REAL, "Bandwidth to the other devices of a group, in one direction."),
 })  # fmt: skip
 
-TABLES["_graphstore"] = Table("Private: marks the file as graphstore's, and says which SQL library it holds.", {
+_table("_graphstore", "Private: marks the file as graphstore's, and says which SQL library it holds.", {
     "key": (_TEXT, "The setting's name."),
     "value": (_TEXT, "Its value."),
 })  # fmt: skip
 
-_table("models", "One row for each graph.", {
+_model_table("models", "One row for each graph.", {
     "format": (_TEXT, "What it was read from, such as onnx or gguf."),
     "source": (_TEXT, "Path or address of its file; NULL if it was added from Python."),
     "digest": (_TEXT, "Hash of the structure. Names, node order, weight values and bound sizes do not matter."),
@@ -76,7 +88,7 @@ _table("models", "One row for each graph.", {
     "config": (_JSON, "The configuration that the graph was built from, or that came with it."),
     "metadata": (_JSON, "What else the file says about the model."),
     "tags": (_TEXTS, "The user's labels, sorted."),
-    "ingested_at": ("TIMESTAMP", "When it was stored, in UTC."),
+    "ingested_at": (_TIME, "When it was stored, in UTC."),
     **_COST_VERSION,
     "input_tensor_ids": (_IDS, "Its inputs, in order."),
     "output_tensor_ids": (_IDS, "Its outputs, in order."),
@@ -84,7 +96,7 @@ _table("models", "One row for each graph.", {
     "recipe": (_TEXT, "The steps that derive it from its base; NULL for an ingested one."),
 })  # fmt: skip
 
-_NODES = _table("nodes", "One row for each operation. Summing a column over a model never counts twice.", {
+_NODES = _model_table("nodes", "One row for each operation. Summing a column over a model never counts twice.", {
     "node_id": (_ID, "Its number within the model, from 0."),
     "name": (_TEXT, "The source's name, which may repeat; OPTYPE_N if it has none."),
     "op_type": (_TEXT, "The operator, as the source spells it."),
@@ -94,8 +106,8 @@ _NODES = _table("nodes", "One row for each operation. Summing a column over a mo
     "family": (_TEXT, "Its kind, such as matmul, convolution, attention or movement."),
     "dtype": (_TEXT, "The type it computes in: a contraction's first input's, else its first output's."),
     "module": (_TEXT, "Dotted path of the source module."),
-    "input_shapes": ("BIGINT[][]", "Shape in each input slot; NULL if skipped or unknown."),
-    "output_shapes": ("BIGINT[][]", "Shape in each output slot."),
+    "input_shapes": (_SHAPES, "Shape in each input slot; NULL if skipped or unknown."),
+    "output_shapes": (_SHAPES, "Shape in each output slot."),
     "macs": (_COUNT, "Multiply-accumulates, over all its executions. 0 is free; NULL is unknown."),
     "flops": (_COUNT, "2 x macs, plus other arithmetic."),
     "params": (_COUNT, "Parameters of the weights that it is the first to use."),
@@ -116,7 +128,8 @@ _NODES = _table("nodes", "One row for each operation. Summing a column over a mo
     "input_tensor_ids": (_IDS, "The tensor in each input slot; NULL if skipped."),
     "output_tensor_ids": (_IDS, "The tensor in each output slot; NULL if skipped."),
     "costed_as": (_TEXT, "The operator whose inputs, attributes and cost rule it follows."),
-    "attributes": (_JSON, "Its attributes."),
+    "attributes": (_JSON, "Its attributes, as the source spells them."),
+    "canonical_attributes": (_JSON, "Its attributes in one vocabulary for all formats."),
     "doc_string": (_TEXT, "The source's note on it."),
     "metadata": (_JSON, "What else the source says about it."),
     "kernel_id": (_ID, "In a fused model, the nodes with one number run as one kernel. NULL if it folds away."),
@@ -125,7 +138,7 @@ _NODES = _table("nodes", "One row for each operation. Summing a column over a mo
     "is_folded": (_FLAG, "It depends on stored data and on sizes alone, so a compiler for fixed sizes can fold it."),
 })  # fmt: skip
 
-_table("tensors", "One row for each value: input, weight, constant or result.", {
+_model_table("tensors", "One row for each value: input, weight, constant or result.", {
     "tensor_id": (_ID, "Its number within the model, from 0."),
     "name": (_TEXT, "The source's name, which may repeat."),
     "role": (_TEXT, "input, weight, buffer, table, constant, quantization, cache or activation."),
@@ -133,7 +146,7 @@ _table("tensors", "One row for each value: input, weight, constant or result.", 
     "is_output": (_FLAG, "It is an output of the model."),
     "dtype": (_TEXT, "Element type, such as float32, int4 or q4_k."),
     "declared_shape": (_TEXTS, "Shape as the file states it: sizes, names and expressions."),
-    "shape": ("BIGINT[]", "Shape at the model's dims, with NULL for an unknown size."),
+    "shape": (_SHAPE, "Shape at the model's dims, with NULL for an unknown size."),
     "elements": (_COUNT, "Number of elements."),
     "bytes": (_COUNT, "Bytes that it takes."),
     "params": (_COUNT, "Its logical elements if it is a weight, else 0."),
@@ -142,13 +155,13 @@ _table("tensors", "One row for each value: input, weight, constant or result.", 
     "buffer_id": (_ID, "The tensor whose memory it lives in: itself, or what it is a view of. NULL if none."),
     "is_stored": (_FLAG, "Its data belongs to the model."),
     "declared_role": (_TEXT, "Its role, where the source states it."),
-    "stored_bytes": ("BIGINT", "Bytes in the file, where dtype and shape do not give them."),
-    "value": ("BLOB", "Little-endian data of a constant small enough to decide a shape."),
+    "stored_bytes": (_SIZE, "Bytes in the file, where dtype and shape do not give them."),
+    "value": (sa.LargeBinary(), "Little-endian data of a constant small enough to decide a shape."),
     "metadata": (_JSON, "What else the source says about it."),
     "deployment": (_JSON, "In a variant: how it is held, where that is not as the source wrote it."),
 })  # fmt: skip
 
-_table("edges", "One row for each use of a tensor by a node.", {
+_model_table("edges", "One row for each use of a tensor by a node.", {
     "tensor_id": (_ID, "The tensor."),
     "src_node_id": (_ID, "The node that writes it; NULL for an input or weight."),
     "src_slot": (_ID, "Which output of that node it is."),
@@ -156,7 +169,7 @@ _table("edges", "One row for each use of a tensor by a node.", {
     "dst_slot": (_ID, "Which input of that node it is. NULL where it passes into or out of a body."),
 })  # fmt: skip
 
-_table("op_totals", "Nodes added up by operator and dtype, for quick questions over many models.", {
+_model_table("op_totals", "Nodes added up by operator and dtype, for quick questions over many models.", {
     **_some(_NODES, "op_type", "domain", "opset", "op", "family", "dtype"),
     "node_count": (_ID, "Number of such nodes, those in bodies included."),
     "params": (_COUNT, "Their parameters. NULL if any are unknown."),
@@ -164,23 +177,22 @@ _table("op_totals", "Nodes added up by operator and dtype, for quick questions o
     "folded_nodes": (_ID, "Those that a compiler can fold away."),
 })  # fmt: skip
 
-_table("sweeps", "A model's totals at each binding that `sweep` has tried.", {
+_model_table("sweeps", "A model's totals at each binding that `sweep` has tried.", {
     **_DIMS,
-    **_some(_TOTALS, *SWEPT[: SWEPT.index("assumptions")]),
-    **_COST_VERSION,
     **_some(_TOTALS, *SWEPT),
+    **_COST_VERSION,
 })  # fmt: skip
 
-_table("_totals", "Private: the numbers behind model_summary.", _TOTALS)
+_model_table("_totals", "Private: the numbers behind model_summary.", _TOTALS)
 
-_table("_sources", "Private: what is needed to cost a model again and to tell if its file changed.", {
+_model_table("_sources", "Private: what is needed to cost a model again and to tell if its file changed.", {
     "details": (_JSON, "The fields of the graph that have no column, such as its own name and example sizes."),
     "checksum": (_TEXT, "Hash of its rows as ingested. NULL once it is costed at other sizes."),
     "fingerprint": (_JSON, "The file stats and the options of the ingest. NULL likewise."),
     "is_named_by_user": (_FLAG, "Its name was given, not derived from its path."),
 })  # fmt: skip
 
-_table("_lifetimes", "Private: the steps behind tensor_lifetimes.", {
+_model_table("_lifetimes", "Private: the steps behind tensor_lifetimes.", {
     "tensor_id": (_ID, "The tensor that owns the buffer."),
     "first_step": (_ID, "The step that writes it; 0 for an input."),
     "last_step": (_ID, "The last step that reads it; the final step for an output."),
@@ -188,19 +200,22 @@ _table("_lifetimes", "Private: the steps behind tensor_lifetimes.", {
 
 _MEASURED_AT: _Columns = {"dims": (_SIZES, "The sizes of the measured run.")}
 
-_table("_timings", "Private: measurements kept for when a model returns to their dims.", {
+_model_table("_timings", "Private: measurements kept for when a model returns to their dims.", {
     **_MEASURED_AT,
     **_some(_NODES, "node_id", "name", "execution_time_us", "device", "exec_order"),
 })  # fmt: skip
 
-_table("plans", "The memory plan that `plan --save` made for a model. Costing the model again drops it.", {
+_model_table("plans", "The memory plan that `plan --save` made for a model. Costing the model again drops it.", {
+    "runtime": (_TEXT, "The runtime whose planner and needs it follows; ideal is the activations alone."),
     "alignment": (_COUNT, "Each offset is a multiple of this."),
-    "arena_bytes": (_COUNT, "Bytes of the one arena that holds every activation."),
+    "arena_bytes": (_COUNT, "Bytes of the one arena: planned_bytes + persistent_bytes."),
+    "planned_bytes": (_COUNT, "The part that activations and scratch buffers share."),
+    "persistent_bytes": (_COUNT, "The part that the runtime keeps for as long as the model is loaded."),
     "unshared_bytes": (_COUNT, "Bytes with a buffer of its own for each."),
     "peak_activation_bytes": (_COUNT, "No plan can need less."),
 })  # fmt: skip
 
-_table("plan_offsets", "Where a saved plan puts each activation buffer.", {
+_model_table("plan_offsets", "Where a saved plan puts each activation buffer.", {
     "tensor_id": (_ID, "The tensor that owns the buffer."),
     "offset_bytes": (_COUNT, "Its place in the arena."),
     "bytes": (_COUNT, "Its bytes."),
@@ -208,7 +223,7 @@ _table("plan_offsets", "Where a saved plan puts each activation buffer.", {
     "last_step": (_ID, "The last step that needs it."),
 })  # fmt: skip
 
-_table("_unmatched_events", "Private: the events of a profile that match no node.", {
+_model_table("_unmatched_events", "Private: the events of a profile that match no node.", {
     **_MEASURED_AT,
     "name": (_TEXT, "The runtime's name for the kernel."),
     "op_type": (_TEXT, "The operator that it ran."),
@@ -217,12 +232,52 @@ _table("_unmatched_events", "Private: the events of a profile that match no node
 })  # fmt: skip
 
 
+_RUN: _Columns = {
+    "device": (_TEXT, "The hardware that it was measured on."),
+    "runtime": (_TEXT, "The software that ran the model."),
+}
+_STALENESS: _Columns = {
+    "is_stale": (_FLAG, "The model's graph has changed since. Nothing is worked out from a stale row."),
+    "graph_hash": (_TEXT, "For a stale row: the graph that it holds for. If that comes back, so does the row."),
+}
+
+_model_table("measurements", "What was measured: a row for each model, device, runtime, sizes, settings and metric.", {
+    **_RUN,
+    "dims": (_SIZES, "The sizes of the run, as batch, seq, past, height and width where those apply."),
+    "settings": (_SETTINGS, "What else was varied, such as threads."),
+    "metric": (_TEXT, "What was measured, such as latency_ms or top1."),
+    "value": (_REAL, "The result."),
+    "spread": (_REAL, "The interquartile range of repeated runs, in the metric's unit."),
+    "note": (_TEXT, "The other text of its row."),
+    "source": (_TEXT, "The file that it came from, or the program that measured it."),
+    "measured_at": (_TIME, "When it was stored, in UTC."),
+    **_STALENESS,
+})  # fmt: skip
+
+_model_table("profiles", "Kernel times: a profile for each model, device, runtime and sizes. `nodes` has the latest.", {
+    **_RUN,
+    **_MEASURED_AT,
+    "node_id": (_ID, "The node that ran; NULL for an event that matches none."),
+    "name": (_TEXT, "The node's name, or else the runtime's name for the kernel."),
+    "provider": (_TEXT, "The part of the runtime that ran it."),
+    **_some(_NODES, "execution_time_us", "exec_order"),
+    **_STALENESS,
+})  # fmt: skip
+
+
+def column_types() -> dict[str, dict[str, str]]:
+    """Table -> column -> its type in SQL."""
+    dialect = Dialect()
+    return {
+        name: {column.name: column.type.compile(dialect).upper() for column in table.columns}
+        for name, table in metadata.tables.items()
+    }
+
+
 def creation_sql() -> str:
     """Builds an empty database of today's format, as the migrations would."""
-    statements = [
-        f"CREATE TABLE {name} ({', '.join(f'{column} {kind}' for column, (kind, _) in table.columns.items())})"
-        for name, table in TABLES.items()
-    ]
+    dialect = Dialect()
+    statements = [str(sa.schema.CreateTable(table).compile(dialect=dialect)) for table in metadata.tables.values()]
     return f"""{"; ".join(statements)};
         CREATE TABLE alembic_version (version_num VARCHAR PRIMARY KEY);
         COMMENT ON COLUMN alembic_version.version_num IS 'The format version of this database.';

@@ -12,10 +12,10 @@ from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db.catalog import GRAPH_TABLES, among, remove_models
 from graphstore.db.history import keeping_history
+from graphstore.db.library import column_types
 from graphstore.db.packing import ids_array, repeated
 from graphstore.db.result import ARROW_TYPES, ID, TEXT
 from graphstore.db.rows import LAYOUTS, ModelRows
-from graphstore.db.schema import TABLES
 
 _ROWS_PER_INSERT = 3 * 122_880  # DuckDB's row groups
 _OP_TOTALS = """
@@ -70,7 +70,7 @@ def _insert_models(connection: Connection, entries: Sequence[Entry]) -> None:
 def store_sweeps(connection: Connection, records: list[dict[str, Any]]) -> None:
     """Replaces any row for the same model and dims."""
     if records:
-        connection.register("incoming", table_of("sweeps", records))
+        connection.register("incoming", table_of(connection, "sweeps", records))
         connection.execute(f"""
             DELETE FROM sweeps s WHERE {among({record["model_id"] for record in records})}
             AND EXISTS (FROM incoming i WHERE i.model_id = s.model_id AND i.dims = s.dims)""")
@@ -79,12 +79,12 @@ def store_sweeps(connection: Connection, records: list[dict[str, Any]]) -> None:
 
 def insert_records(connection: Connection, table: str, records: list[dict[str, Any]]) -> None:
     if records:
-        _insert(connection, table, table_of(table, records))
+        _insert(connection, table, table_of(connection, table, records))
 
 
-def table_of(table: str, records: list[dict[str, Any]]) -> pa.Table:
+def table_of(connection: Connection, table: str, records: list[dict[str, Any]]) -> pa.Table:
     """With each column of `table`, in its own type. What a record lacks is NULL."""
-    kinds = {name: ARROW_TYPES[kind] for name, (kind, _) in TABLES[table].columns.items()}
+    kinds = {name: ARROW_TYPES[kind] for name, kind in column_types(connection)[table].items()}
     return pa.table({name: pa.array([r.get(name) for r in records], kind) for name, kind in kinds.items()})
 
 

@@ -90,18 +90,21 @@ def sweep_models(
     if not all(axes):
         raise GraphstoreError("each swept dimension needs at least one size")
     grid = [sizes_from(dict(zip(dims, point)), None) for point in itertools.product(*axes)]
-    swept = [table_of("sweeps", [])]
+    swept = []
 
     def store(connection: Connection, done: list[Done]) -> list[Outcome]:
         points = _points_of(done)
         store_sweeps(connection, points)
-        swept.append(table_of("sweeps", points))
+        swept.append(table_of(connection, "sweeps", points))
         return [Outcome("costed", r.name, r.source, result.unknown_reason) for r, result in done]
 
     def task(record: Record, stored: StoredModel) -> Task:
         return partial(sweep_totals, stored, grid)
 
     run_on_models(database, model_ids, task, store, Sizes(dict.fromkeys(dims, 0)), workers, progress)
+    if not swept:
+        with database.reading() as connection:
+            return connection.sql("FROM sweeps LIMIT 0").to_arrow_table()
     return pa.concat_tables(swept)
 
 

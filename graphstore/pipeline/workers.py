@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -142,14 +143,14 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._workers = [_Worker() for _ in range(size)]
-        # None tells a courier that the pool has closed.
+        # None tells a sending thread that the pool has closed.
         self._idle: SimpleQueue[_Worker | None] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
-        self._couriers = ThreadPoolExecutor(size)
+        self._senders = ThreadPoolExecutor(size)
 
     def submit(self, tasks: Sequence[Task]) -> Future[list[TaskResult]]:
-        return self._couriers.submit(self._deliver, tasks)
+        return self._senders.submit(self._deliver, tasks)
 
     def results(self, ticket: Future[list[TaskResult]]) -> list[TaskResult]:
         while True:
@@ -162,11 +163,11 @@ class Pool:
                 return ticket.result()
 
     def close(self) -> None:
-        self._couriers.shutdown(wait=False, cancel_futures=True)
+        self._senders.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.process.kill()
             self._idle.put(None)
-        self._couriers.shutdown()
+        self._senders.shutdown()
         for worker in self._workers:
             worker.process.join()
             worker.pipe.close()
@@ -259,5 +260,9 @@ def guarded_task() -> Iterator[TaskResult]:
     except MemoryError:
         result.error = ModelError("there is not enough memory for it. Try fewer --jobs")
     except Exception as error:  # one file must not stop a batch, even through a fault of ours or a plugin's
-        result.error = ModelError(f"unexpected {type(error).__name__}: {error}. Please report this with the file")
+        # As text, since a traceback cannot be sent to another process.
+        result.error = ModelError(
+            f"unexpected {type(error).__name__}: {error}. Please report this with the file\n"
+            + "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        )
     result.seconds = time.process_time() - began

@@ -14,7 +14,7 @@ from graphstore import Store
 from graphstore.db import library
 from graphstore.db.migrate import migrate
 from tests.durability.test_interruptions import models_in
-from tests.durability.victims import finish, first_format, kill_in_a_write, make_zoo, mark_writes, writes_in
+from tests.durability.victims import finish, kill_in_a_write, make_zoo, mark_writes, released_format, writes_in
 from tests.support import contents_of
 
 KILLS = int(os.environ.get("GRAPHSTORE_KILLS", 2))
@@ -102,7 +102,7 @@ def test_migration(survives, tmp_path):
         return {"layout": layout} | models_in(path)
 
     (tmp_path / "base").mkdir()
-    survives(first_format(tmp_path / "base/old.duckdb"), ["tag", "loop", "kept"], state)
+    survives(released_format(tmp_path / "base/old.duckdb"), ["tag", "loop", "kept"], state)
 
 
 def test_migration_that_is_committed_but_only_in_the_log(tmp_path):
@@ -112,7 +112,7 @@ def test_migration_that_is_committed_but_only_in_the_log(tmp_path):
         library.install(connection)
         connection.execute("PRAGMA disable_checkpoint_on_shutdown")
 
-    crashed, whole = (first_format(tmp_path / name) for name in ("crashed.duckdb", "whole.duckdb"))
+    crashed, whole = (released_format(tmp_path / name) for name in ("crashed.duckdb", "whole.duckdb"))
     migrate(str(crashed), then=leave_the_log)
     migrate(str(whole), then=library.install)
     assert (tmp_path / "crashed.duckdb.wal").exists()

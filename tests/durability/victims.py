@@ -42,13 +42,13 @@ def later_migrations(folder):
     return folder
 
 
-def first_format(path):
-    """As the first release left it."""
+def released_format(path, version="0001"):
+    """As the release of that format left it."""
     from graphstore.db.migrate import migrate
 
-    migrate(str(path), "0001")
+    migrate(str(path), version)
     with duckdb.connect(path) as connection:
-        connection.execute((ROOT / "tests/releases/format_0001.sql").read_text())
+        connection.execute((ROOT / f"tests/releases/format_{version}.sql").read_text())
     return path
 
 

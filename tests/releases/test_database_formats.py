@@ -6,20 +6,22 @@ import shutil
 import duckdb
 import pytest
 
-from graphstore import DatabaseError, Store
+from graphstore import DatabaseError, Store, metadata
 from graphstore.db.migrate import migrate
-from graphstore.db.schema import TABLES
-from tests.durability.victims import become_later_release, first_format, later_migrations
+from tests.durability.victims import become_later_release, later_migrations, released_format
 from tests.support import ROOT, dense, save, summary_of
 
-RELEASED = {"0001_first_format.py": "1a6c51c16fb83ab3778e8b2db89f0c3dde0ddab930e217e3547c9c475ae3bb95"}
-COLUMNS = """SELECT table_name, column_index, column_name, data_type
+RELEASED = {
+    "0001_first_format.py": "1a6c51c16fb83ab3778e8b2db89f0c3dde0ddab930e217e3547c9c475ae3bb95",
+    "0002_assumptions_and_variants.py": "895ee628f3562fe3d72b32e8020cd2237beed073bb396e8fd1a0659eb2bc2683",
+}
+COLUMNS = """SELECT table_name, column_name, data_type
     FROM duckdb_columns() SEMI JOIN duckdb_tables() USING (table_oid)"""
 
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    return first_format(tmp_path_factory.mktemp("released") / "old.duckdb")
+    return released_format(tmp_path_factory.mktemp("released") / "old.duckdb")
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def old(released, tmp_path, said):
 
 def rows_of(store):
     with store.snapshot():
-        rows = {table: store.sql(f"FROM {table} ORDER BY ALL") for table in TABLES if table != "_graphstore"}
+        rows = {table: store.sql(f"FROM {table} ORDER BY ALL") for table in metadata.tables if table != "_graphstore"}
     return {table: result.to_arrow() for table, result in rows.items()}
 
 
@@ -51,6 +53,29 @@ def assert_whole(store):
     assert store.sql("SELECT peak_flops_per_second FROM devices WHERE device = 'mine'").scalar() == 1e9
 
 
+@pytest.fixture(scope="module")
+def second_format(tmp_path_factory):
+    return released_format(tmp_path_factory.mktemp("released") / "second.duckdb", "0002")
+
+
+def test_variants_plans_and_profiles_open_whole(second_format, tmp_path):
+    """The dump holds 2 layers of [batch, 8] x [8, 8] at batch 2, its fused int8 variant and its training step."""
+    old = Store(shutil.copy(second_format, tmp_path / "old.duckdb"))
+    shown = rows_of(old)
+    old.tag("net", add="kept")
+    assert rows_of(old) == shown
+    assert not old.doctor()
+    plan = "SELECT runtime, planned_bytes = arena_bytes, persistent_bytes FROM plans"
+    assert old.sql(plan).rows == [("ideal", True, 0)]
+    assert old.sql("SELECT sum(execution_time_us) FROM profiles WHERE model = 'net'").scalar() == 7 + 5 + 3
+    old.cost(dims={"batch": 10})
+    macs = dict(old.sql("SELECT model, macs FROM model_summary"))
+    # The backward pass has both weights' gradients, and that of the second layer's input.
+    assert macs == {"net": 2 * 640, "net@q": 2 * 640, "net@train": 5 * 640}
+    old.cost("net", dims={"batch": 2})
+    assert old.sql("SELECT matched_time_us, unmatched_time_us FROM profile_totals").rows == [(7 + 5, 3)]
+
+
 def test_it_opens_whole(old):
     assert_whole(old)
 
@@ -59,7 +84,7 @@ def test_reading_and_merging_show_todays_shape_and_change_nothing(old, store, tm
     old.path.chmod(0o444)
     before = old.path.read_bytes()
     with old.snapshot():
-        assert old.summary().columns == store.summary().columns
+        assert set(old.summary().columns) == set(store.summary().columns)
         assert old.sql("SELECT DISTINCT phase, kernel_id, link_bytes FROM nodes").rows == [("forward", None, 0)]
         # x until the loop has run, and y from the product on: 5 x 8 floats each.
         assert old.sql("SELECT max(live_bytes) FROM live_bytes('loop')").scalar() == 2 * 160
@@ -74,7 +99,7 @@ def test_a_write_migrates_says_so_and_loses_nothing(old, said):
     shown = rows_of(old)
     old.tag("loop", add="kept")
     old.tag("loop", add="kept")
-    assert [message.partition(". ")[0] for message in said] == [f"Upgraded {old.path} from format 0001 to 0002"]
+    assert [message.partition(". ")[0] for message in said] == [f"Upgraded {old.path} from format 0001 to 0003"]
     assert rows_of(old) == shown
     with duckdb.connect(old.path, read_only=True) as client:
         assert client.sql("SELECT count(*) FROM tensor_lifetimes('loop')").fetchall() != [(0,)]
