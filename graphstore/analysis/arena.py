@@ -1,10 +1,16 @@
 """An offset in one arena for each activation buffer, such that no two live ones overlap."""
 
 from bisect import bisect_left, insort
+from collections.abc import Mapping, Sequence
 from heapq import heappop, heappush
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+
+from graphstore.ir.graph import Graph
+from graphstore.ir.spec import Spec
+from graphstore.metrics import exact_sum
 
 # Placing the largest first packs best, but compares every pair of buffers.
 _MAX_BUFFERS_BY_SIZE = 3000
@@ -16,6 +22,10 @@ class Buffer(NamedTuple):
     size: int
 
 
+def aligned(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
 def arena_bytes(buffers: list[Buffer], offsets: list[int]) -> int:
     return max((offset + buffer.size for offset, buffer in zip(offsets, buffers)), default=0)
 
@@ -25,7 +35,8 @@ def offsets_of(buffers: list[Buffer], least_bytes: int) -> list[int]:
     offsets = _in_order(buffers)
     if len(buffers) > _MAX_BUFFERS_BY_SIZE or arena_bytes(buffers, offsets) <= least_bytes:
         return offsets
-    return min(offsets, _largest_first(buffers), key=lambda plan: arena_bytes(buffers, plan))
+    largest_first = sorted(range(len(buffers)), key=lambda index: -buffers[index].size)
+    return min(offsets, first_fit(buffers, largest_first, {}), key=lambda plan: arena_bytes(buffers, plan))
 
 
 class _Allocator:
@@ -80,16 +91,28 @@ def _in_order(buffers: list[Buffer]) -> list[int]:
     return offsets
 
 
-def _largest_first(buffers: list[Buffer]) -> list[int]:
-    """As TensorFlow Lite Micro does: each takes the lowest gap among the larger ones that are live with it."""
-    order = sorted(range(len(buffers)), key=lambda index: -buffers[index].size)
+def first_fit(buffers: list[Buffer], order: Sequence[int], fixed: Mapping[int, int]) -> list[int]:
+    """In `order`, each buffer takes its `fixed` offset, or the lowest gap among those placed that are live with it."""
+    if not buffers:
+        return []
     kind = np.int64 if sum(buffer.size for buffer in buffers) < 2**62 else object
     firsts, lasts, sizes = np.array([buffers[index] for index in order], kind).T
     starts = np.zeros(len(order), kind)
-    for place in range(1, len(order)):
+    for place, index in enumerate(order):
+        if index in fixed:
+            starts[place] = fixed[index]
+            continue
         live = np.flatnonzero((firsts[:place] <= lasts[place]) & (firsts[place] <= lasts[:place]))
         live = live[np.argsort(starts[live], kind="stable")]
         free_from = np.maximum.accumulate(np.concatenate([np.zeros(1, kind), starts[live] + sizes[live]]))
         fits = np.append(starts[live] - free_from[:-1] >= sizes[place], True)
         starts[place] = free_from[fits.argmax()]
     return [offset for _, offset in sorted(zip(order, starts.tolist()))]
+
+
+def widened_bytes(graph: Graph, specs: Sequence[Spec], is_constant: Sequence[bool]) -> int | None:
+    """The copies of narrow or sparse weights that TFLite's interpreter makes when it loads a model, and then keeps."""
+    if graph.format != "tflite":
+        return 0
+    widening = (node for node in compress(graph.nodes, is_constant) if node.op_type in ("DEQUANTIZE", "DENSIFY"))
+    return exact_sum(specs[tensor_id].bytes for node in widening for tensor_id in node.outputs if tensor_id is not None)

@@ -1,0 +1,1 @@
+"""Edge devices: the arena that a runtime needs, and the kernels that an accelerator takes."""
