@@ -44,6 +44,8 @@ class ReadOptions:
     trace: bool = False
     # The sizes that the graph will be costed at, which spare a trace that fixes them from being made twice.
     dims: dict[str, int] = field(default_factory=dict)
+    # For a format that does not tell inputs from weights: the arguments that are inputs.
+    inputs: tuple[str, ...] = ()
 
 
 def file_name(source: Source) -> PurePosixPath:

@@ -1,11 +1,12 @@
-"""Stored tensors that have no place in a graph, and models of which only the weights are known."""
+"""Stored tensors: the nodes that use them, those that have no place in a graph, and models that have no more."""
 
 from math import prod
 
 from graphstore.errors import some_names
-from graphstore.ir.dtypes import bytes_for
+from graphstore.ir.dtypes import DTYPES, bytes_for
 from graphstore.ir.graph import Condition, Graph, Node, Tensor
 from graphstore.ops.opaque import OPAQUE_MODEL
+from graphstore.ops.registry import traits_of
 
 _DIMENSIONS = ("batch", "seq", "past", "height", "width")
 
@@ -45,3 +46,24 @@ def note_missing_data(graph: Graph, missing_bytes: int) -> None:
         graph.assumptions.append(
             f"the file is truncated, {missing_bytes:,} bytes short, so its header is taken on trust; download it again"
         )
+
+
+def weights_used(graph: Graph) -> list[tuple[Node, int]]:
+    """Each node that uses a weight, with that weight, also where it comes through a view or a cast."""
+    origins = {t: t for t, tensor in enumerate(graph.tensors) if tensor.declared_role == "weight"}
+    uses = []
+    for node in graph.nodes:
+        for slot, tensor_id in enumerate(node.inputs):
+            if tensor_id is None or tensor_id not in origins:
+                continue
+            if slot == 0 and traits_of(node.costed_as).carries_weight and node.outputs[0] is not None:
+                origins[node.outputs[0]] = origins[tensor_id]
+            else:
+                uses.append((node, origins[tensor_id]))
+    return uses
+
+
+def is_narrow(dtype: str | None) -> bool:
+    """It has at most 8 bits for each value, as quantised weights do."""
+    bits = DTYPES[dtype].block_bits if dtype else None
+    return dtype is not None and bits is not None and bits <= 8 * DTYPES[dtype].block_elements

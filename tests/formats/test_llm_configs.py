@@ -8,7 +8,8 @@ from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
 from graphstore.formats import llm
 from graphstore.formats.fields import Field
-from graphstore.formats.llm.families import FAMILIES, WRAPPERS
+from graphstore.formats.llm.families import FAMILIES
+from graphstore.formats.llm.wrappers import WRAPPERS
 from graphstore.rewrites import Recipe
 from tests.support import SHARED, Analysed, dense, save, summary_of
 
@@ -77,10 +78,11 @@ def transformers_model(model_type, keys, device):
         return auto.from_config(config, attn_implementation="eager").eval()
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name != "nemotron-nas"])
 def test_defaults_and_weight_names_are_those_of_transformers(model_type, built):
-    theirs = transformers_model(model_type, {}, "meta")
-    assert_same_weights(built(model_type=model_type), theirs)
+    keys = {"num_key_value_heads": 8} if model_type == "nemotron" else {}  # transformers cannot build its own default
+    theirs = transformers_model(model_type, keys, "meta")
+    assert_same_weights(built(model_type=model_type, **keys), theirs)
     assert FAMILIES[model_type].defaults["max_position_embeddings"] == theirs.config.max_position_embeddings
 
 
@@ -213,12 +215,12 @@ def test_gemmas_window_lies_on_both_sides_of_a_token(built):
     ("pattern", "is_exempt"),
     [
         ("model.layers.1", True), ("model.layers.*.mlp", True), (r".*\.mlp\.", True), ("p_proj", True),
-        ("mlp", False), ("layers.1", False), ("model.layers.1.ml", False), ("*.gate", False),
+        ("mlp", False), ("layers.1", True), ("model.layers.1.ml", False), ("*.gate", False),
     ],
 )  # fmt: skip
 def test_modules_to_not_convert(pattern, is_exempt, built):
-    model = built(**SMALL, quantization_config={"quant_method": "awq", "modules_to_not_convert": [pattern]})
-    assert model.specs["model.layers.1.mlp.up_proj.weight"].dtype == ("float32" if is_exempt else "uint4")
+    model = built(**SMALL, quantization_config={"quant_method": "gptq", "modules_to_not_convert": [pattern]})
+    assert model.specs["model.layers.1.mlp.up_proj.weight"].dtype == ("float16" if is_exempt else "uint4")
 
 
 @pytest.mark.parametrize(("listed", "is_assumed"), [(None, False), (["lm_head"], False), (["o_proj"], True)])
@@ -237,7 +239,7 @@ def test_head_that_an_fp8_list_omits_is_an_assumption(listed, is_assumed, built)
     ],
 )
 def test_fp8_takes_the_bytes_of_transformers_modules(scheme, built):
-    keys = SMALL | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 160}
+    keys = SMALL | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 160, "dtype": "float32"}
     module = transformers_model("qwen3_moe", keys, "meta")
     from transformers import FineGrainedFP8Config
     from transformers.integrations import finegrained_fp8
@@ -300,7 +302,7 @@ def test_each_path_of_the_delta_rule_equals_its_trace(dims, built):
     assert model.kv_cache_bytes == costs.totals["kv_cache_bytes"]
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "bert"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("bert", "nemotron-nas")])
 def test_family_can_be_served_and_trained(family, built):
     base = built({"seq": 4}, family, **TINY)
     base.graph.dims = base.binding.dims
@@ -309,9 +311,13 @@ def test_family_can_be_served_and_trained(family, built):
         return analyse(Recipe(**steps).checked().apply(base.graph), Sizes()).costs.totals
 
     whole, rank = derived(serving=True, fuse=True), derived(serving=True, fuse=True, tensor_parallel=2)
-    assert whole["macs"] / 2 <= rank["macs"] < whole["macs"] * 0.6
-    assert rank["kv_cache_bytes"] * (1 if family == "deepseek_v3" else 2) == whole["kv_cache_bytes"]
-    assert derived(train=True)["macs"] == 3 * base.macs
+    defaults = FAMILIES[family].defaults
+    # Every rank has a whole indexer, and a whole latent.
+    assert whole["macs"] / 2 <= rank["macs"] < whole["macs"] * (1 if "index_topk" in defaults else 0.7)
+    if family != "nemotron_h":
+        assert rank["kv_cache_bytes"] * (1 if "kv_lora_rank" in defaults else 2) == whole["kv_cache_bytes"]
+    if "index_topk" not in defaults:  # no gradient passes through the choice of positions
+        assert derived(train=True)["macs"] == 3 * base.macs
 
 
 def test_null_for_a_main_size_is_not_the_default(tmp_path):

@@ -17,8 +17,9 @@ from graphstore.formats.checkpoint.files import (
 from graphstore.formats.checkpoint.overlay import as_saved, lay_over
 from graphstore.formats.checkpoint.packing import Weight, weights_in
 from graphstore.formats.fields import Field
-from graphstore.formats.llm.settings import UnsupportedConfigError
-from graphstore.formats.llm.storage import COMPUTE_DTYPES, HEAD_NOT_CONVERTED, scheme_of, stated_dtype
+from graphstore.formats.llm.layer_lists import UnsupportedConfigError
+from graphstore.formats.quantization.schemes import scheme_of
+from graphstore.formats.quantization.storage import ASK_FOR_CHECKPOINT, COMPUTE_DTYPES, quantize_inputs, stated_dtype
 from graphstore.formats.source import CONFIG, ReadOptions, Source, file_name
 from graphstore.formats.weights import note_missing_data, weights_only
 from graphstore.ir.dtypes import INDEX_DTYPES
@@ -69,21 +70,21 @@ def _with_graph(checkpoint: Checkpoint, config: Field, options: ReadOptions) -> 
             sizes[saved.dtype] += saved.bytes * (saved.dtype in COMPUTE_DTYPES)
         if +sizes:
             config = Field(config.object() | {"dtype": sizes.most_common(1)[0][0]})
-    graph, rename = llm.read_document(config, options), None
+    graph, rename = llm.graph_of(config, options), None
     if graph.metadata["built_from"] == "trace":
         from graphstore.formats.checkpoint.renaming import renaming_for
 
         rename = renaming_for(config)
-    graph.assumptions = [text for text in graph.assumptions if text != HEAD_NOT_CONVERTED]
+    graph.assumptions = [text for text in graph.assumptions if not text.endswith(ASK_FOR_CHECKPOINT)]
     before = len(graph.assumptions)
     lay_over(graph, weights_in(checkpoint.tensors), rename)
     note_missing_data(graph, checkpoint.missing_bytes)
     graph.metadata["checkpoint"] = {"tensors": len(checkpoint.tensors), "assumptions": graph.assumptions[before:]}
-    return graph
+    return quantize_inputs(graph)
 
 
 def _without_graph(checkpoint: Checkpoint, config: Field, reason: str) -> Graph:
-    scheme = scheme_of(config) or Field({})
+    scheme = scheme_of(config)
     tensors = [_logical(name, weight, scheme) for name, weight in weights_in(checkpoint.tensors).items()]
     graph = weights_only(config.get("model_type", "checkpoint").text(), _FORMAT, tensors, reason)
     graph.config = config.value or None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from graphstore.formats.checkpoint.files import Saved
 from graphstore.formats.fields import Field
-from graphstore.formats.llm.storage import unsigned
+from graphstore.formats.quantization.layouts import unsigned
 from graphstore.ir.dtypes import DTYPES
 
 # The endings of a weight's packed values, in GPTQ and AWQ, compressed-tensors, MXFP4, HQQ, EXL2 and AQLM.

@@ -2,14 +2,15 @@
 
 from graphstore.errors import ModelError, missing_extra
 from graphstore.formats.fields import Field
-from graphstore.formats.llm.families import WRAPPED_PATHS
+from graphstore.formats.llm.layer_lists import UnsupportedConfigError
 from graphstore.formats.llm.model import build_model
 from graphstore.formats.llm.parts import Parts
-from graphstore.formats.llm.settings import UnsupportedConfigError, family_of, settings_of, text_config_of
-from graphstore.formats.llm.storage import describe_types, storage_of
+from graphstore.formats.llm.settings import family_of, settings_of
+from graphstore.formats.llm.wrappers import WRAPPED_PATHS, text_config_of, tower_of
+from graphstore.formats.quantization.storage import compute_dtype, quantize_inputs, store_weights
 from graphstore.formats.source import ReadOptions
 from graphstore.formats.trace import can_trace, trace_config
-from graphstore.ir.graph import Graph
+from graphstore.ir.graph import Graph, Tensor
 
 
 def recognises_document(document: Field) -> bool:
@@ -17,11 +18,15 @@ def recognises_document(document: Field) -> bool:
 
 
 def read_document(config: Field, options: ReadOptions) -> Graph:
-    """A built-in family comes first, since it is quick and needs no torch."""
+    return quantize_inputs(graph_of(config, options))
+
+
+def graph_of(config: Field, options: ReadOptions) -> Graph:
+    """Before its inputs are quantised. A built-in family comes first, since it is quick and needs no torch."""
     if options.trace:
         return trace_config(config, options)
     try:
-        return _built_in(config, config, options)
+        return _built_in(config, (tower_of(config) and text_config_of(config)) or config, options)
     except UnsupportedConfigError as error:
         problem = f"{error}. {missing_extra('torch', 'Tracing it')}"
         advice = "install the 'torch' extra to trace the whole"
@@ -45,6 +50,14 @@ def _built_in(whole: Field, config: Field, options: ReadOptions) -> Graph:
     if settings.head == "pooler":
         # With no head, the encoder is the whole model and not a module of it.
         paths = {part: path.removeprefix(paths["root"] + ".") for part, path in paths.items()}
-    build_model(Parts(graph, settings, paths, *storage_of(config, options.dtype)))
-    describe_types(graph, config, options.dtype)
+    parts = Parts(graph, settings, paths, compute_dtype(config, options.dtype))
+    build_model(parts)
+    if tower := tower_of(whole):
+        for name, shape in tower(whole["vision_config"], settings.hidden_size).items():
+            graph.add_tensor(Tensor(name, parts.dtype, shape, True, "weight", metadata={"is_tower": True}))
+        graph.assumptions.append(
+            "only the language model runs, so the work of the vision tower is left out, though params count its "
+            "weights; give images with ingest_torch"
+        )
+    store_weights(graph, config, options.dtype, parts.projections)
     return graph

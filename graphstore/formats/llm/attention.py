@@ -1,7 +1,7 @@
-"""The layers that mix positions: grouped and latent attention, and the gated delta rule with its state."""
+"""The layers that mix positions: grouped, latent and sparse attention."""
 
 from graphstore.formats.llm.parts import TOKENS, Parts
-from graphstore.ops.delta_rule import DELTA_RULE, SHORT_CONVOLUTION
+from graphstore.ops.sparse_attention import SPARSE_INDEXER
 
 _TOTAL = "past + seq"
 
@@ -17,7 +17,8 @@ def _grouped(parts: Parts, x: int, window: int) -> int:
     heads = {"q": s.num_attention_heads, "k": s.num_key_value_heads, "v": s.num_key_value_heads}
     widths, bias = [count * s.head_dim for count in heads.values()], s.attention_bias or s.use_qkv_bias
     query_width, gate = widths[0], None
-    widths[0] *= 1 + s.gates_attention
+    if s.gates_attention:
+        widths[0] *= 2
     if parts.has("attn_qkv", "weight", s.fuses_qkv):
         found = dict(zip(heads, parts.split("attn", parts.project("attn_qkv", x, sum(widths), bias), widths)))
     else:
@@ -28,7 +29,7 @@ def _grouped(parts: Parts, x: int, window: int) -> int:
         if parts.has(f"attn_{name}_norm", "weight", s.has_qk_norm or s.qk_layernorm):
             scale = (heads[name], s.head_dim) if s.uses_layer_norm else (s.head_dim,)
             found[name] = parts.norm(f"attn_{name}_norm", found[name], None if s.qk_norm_spans_heads else scale)
-        if rotated := int(s.head_dim * s.partial_rotary_factor):
+        if rotated := s.rotary_dim or int(s.head_dim * s.partial_rotary_factor):
             found[name] = _rotate(parts, found[name], name, heads[name], rotated)
     if s.is_encoder:
         return parts.same_shape("Attention", "attn", [*found.values()], q_num_heads=heads["q"], kv_num_heads=heads["k"])
@@ -52,7 +53,7 @@ def _attend(parts: Parts, operands: list[int], kv_heads: int, head_widths: tuple
         [(*TOKENS, s.num_attention_heads * head_widths[1]), *[("batch", kv_heads, after, w) for w in head_widths]],
         q_num_heads=s.num_attention_heads,
         kv_num_heads=kv_heads,
-        is_causal=int(not s.use_bidirectional_attention),
+        is_causal=int(s.is_causal and not s.use_bidirectional_attention),
         sliding_window=window,
     )
     for kind, present in zip(kinds, presents):
@@ -68,6 +69,8 @@ def _latent(parts: Parts, x: int) -> int:
     if s.q_lora_rank:
         low_rank = parts.norm("attn_q_a_norm", parts.project("attn_q_a", x, s.q_lora_rank, s.attention_bias))
         query = parts.project("attn_q_b", low_rank, key_width)
+        if s.index_topk and not s.shares_indexer:
+            parts.chosen_positions = _choose_positions(parts, x, low_rank)
     else:
         query = parts.project("attn_q", x, key_width)
     query = _rotate(parts, query, "q", heads, rotated)
@@ -84,8 +87,12 @@ def _latent(parts: Parts, x: int) -> int:
     )
     if not s.caches_latent:
         return _attend(parts, [query, key, value], heads, (plain + rotated, s.v_head_dim), 0)
-    result = ("batch", "seq", value_width)
-    return parts.node("Attention", "attn", [query, key, value], [result], q_num_heads=heads, kv_num_heads=heads)[0]
+    operands, values = [query, key, value], {"q_num_heads": heads, "kv_num_heads": heads, "is_causal": int(s.is_causal)}
+    if parts.chosen_positions is not None:
+        # They stand in the place of a mask.
+        operands.append(parts.chosen_positions)
+        values["top_k"] = s.index_topk
+    return parts.node("Attention", "attn", operands, [(*TOKENS, value_width)], "", **values)[0]
 
 
 def _rotate(parts: Parts, x: int, name: str, heads: int, rotated: int) -> int:
@@ -101,40 +108,17 @@ def _extend_cache(parts: Parts, kind: str, new: int) -> int:
     return present
 
 
-def gated_delta_net(parts: Parts, x: int) -> int:
-    """Its cache does not grow: the convolution's last inputs, and a float32 matrix for each value head."""
+def _choose_positions(parts: Parts, x: int, low_rank: int) -> int:
+    """The indexer has small heads of its own, which share one cached key."""
     s = parts.settings
-    heads, kernel = s.linear_num_value_heads, s.linear_conv_kernel_dim
-    key_width, value_width = s.linear_num_key_heads * s.linear_key_head_dim, heads * s.linear_value_head_dim
-    channels = 2 * key_width + value_width
-
-    def project_pair(fused: str, is_fused: bool, widths: dict[str, int]) -> tuple[int, ...]:
-        if not parts.has(fused, "weight", is_fused):
-            return tuple(parts.project(part, x, width) for part, width in widths.items())
-        return parts.split(fused, parts.project(fused, x, sum(widths.values())), [*widths.values()])
-
-    def with_state(operator: str, part: str, inputs: list[int], width: int, kind: str, past: int) -> int:
-        shapes = [(*TOKENS, width), parts.shape(past)]
-        result, present = parts.node(operator, part, [*inputs, past, parts.history], shapes)
-        parts.graph.tensors[present].dtype = parts.graph.tensors[past].dtype
-        parts.present(kind, present)
-        return result
-
-    mixed, gate = project_pair("ssm_in", s.fuses_qkvz, {"ssm_qkv": channels, "attn_gate": value_width})
-    strength, step = project_pair("ssm_ba", s.fuses_ba, {"ssm_beta": heads, "ssm_alpha": heads})
-    # transformers keeps a whole kernel's inputs. llama.cpp keeps the ones that it needs, in float32.
-    held, dtype = (kernel - 1, "float32") if s.has_compact_state else (kernel, None)
-    filters = parts.stored("ssm_conv1d", "weight", (channels, 1, kernel))
-    recent = parts.past("conv_state", ("batch", channels, held), dtype)
-    mixed = with_state(SHORT_CONVOLUTION, "ssm_conv1d", [mixed, filters], channels, "conv_state", recent)
-    operands = parts.split("ssm", parts.activate("ssm", mixed), [key_width, key_width, value_width])
-
-    step = parts.same_shape("Add", "ssm", [step, parts.stored("ssm_dt", "bias", (heads,), ending="_bias")], "add_bias")
-    step = parts.same_shape("Softplus", "ssm", [step], "step")
-    decay = parts.same_shape("Mul", "ssm", [step, parts.stored("ssm_a", "weight", (heads,), ending="")], "decay")
-    strength = parts.same_shape("Sigmoid", "ssm", [strength], "beta")
-    state = parts.past("recurrent_state", ("batch", heads, s.linear_key_head_dim, s.linear_value_head_dim), "float32")
-    read = with_state(DELTA_RULE, "ssm", [*operands, decay, strength], value_width, "recurrent_state", state)
-    normed = parts.norm("ssm_norm", read, (s.linear_value_head_dim,))
-    gated = parts.same_shape("Mul", "ssm", [normed, parts.same_shape("Swish", "ssm", [gate], "gate")], "gating")
-    return parts.project("ssm_out", gated, s.hidden_size)
+    heads, width, rotated = s.index_n_heads, s.index_head_dim, s.qk_rope_head_dim
+    query = _rotate(parts, parts.project("indexer.attn_q_b", low_rank, heads * width), "index_q", heads, rotated)
+    key = parts.project("indexer.attn_k", x, width)
+    scale_and_bias = [parts.stored("indexer.k_norm", kind, (width,)) for kind in ("weight", "bias")]
+    key = parts.same_shape("LayerNormalization", "indexer.k_norm", [key, *scale_and_bias])
+    keys = _extend_cache(parts, "index_key", _rotate(parts, key, "index_k", 1, rotated))
+    operands = [query, keys, parts.project("indexer.proj", x, heads, is_projection=False)]
+    shape = (*TOKENS, f"min({_TOTAL}, {s.index_topk})")
+    (chosen,) = parts.node(SPARSE_INDEXER, "indexer", operands, [shape], top_k=s.index_topk, is_causal=int(s.is_causal))
+    parts.graph.tensors[chosen].dtype = "int32"
+    return chosen

@@ -1,7 +1,8 @@
 """A whole decoder, from token ids to logits, with the dimensions batch, seq and past."""
 
-from graphstore.formats.llm.attention import attention, gated_delta_net
+from graphstore.formats.llm.attention import attention
 from graphstore.formats.llm.parts import Parts
+from graphstore.formats.llm.recurrent import gated_delta_net, mamba
 
 
 def build_decoder(parts: Parts) -> None:
@@ -38,13 +39,23 @@ def _layer(parts: Parts, x: int, layer: int) -> int:
             result = parts.same_shape("Mul", "", [result], f"scale_{block}")
         return parts.same_shape("Add", "", [stream, result], f"add_{block}")
 
-    normed = parts.norm("attn_norm", x) if s.has_pre_norms else x
-    mixed = gated_delta_net(parts, normed) if s.is_recurrent(layer) else attention(parts, normed, s.window_of(layer))
-    x = add(x, mixed, "post_attention_norm", "attention")
+    normed = x
+    if s.has_mixer:
+        normed = parts.norm("attn_norm", x) if s.has_pre_norms else x
+        x = add(x, _mixer(parts, normed, layer), "post_attention_norm", "attention")
+    if not s.has_feed_forward:
+        return x
     if not s.use_parallel_residual:
         normed = parts.norm("ffn_norm", x) if s.has_pre_norms else x
     fed = _experts(parts, normed) if s.has_experts(layer) else feed_forward(parts, normed, s.intermediate_size)
     return add(x, fed, "post_ffw_norm", "mlp")
+
+
+def _mixer(parts: Parts, x: int, layer: int) -> int:
+    s = parts.settings
+    if s.is_state_space:
+        return mamba(parts, x)
+    return gated_delta_net(parts, x) if s.is_recurrent(layer) else attention(parts, x, s.window_of(layer))
 
 
 def feed_forward(parts: Parts, x: int, width: int, suffix: str = "") -> int:
@@ -54,7 +65,7 @@ def feed_forward(parts: Parts, x: int, width: int, suffix: str = "") -> int:
     elif s.is_gated:
         gate, up = (parts.project(f"ffn_{name}{suffix}", x, width, s.mlp_bias) for name in ("gate", "up"))
     else:
-        gate = up = parts.project("ffn_up", x, width, s.mlp_bias)
+        gate = up = parts.project(f"ffn_up{suffix}", x, width, s.mlp_bias)
     inner = parts.activate(module, gate)
     if s.is_gated:
         inner = parts.same_shape("Mul", module, [inner, up], "gating")
@@ -63,19 +74,18 @@ def feed_forward(parts: Parts, x: int, width: int, suffix: str = "") -> int:
 
 def _experts(parts: Parts, x: int) -> int:
     s = parts.settings
-    count, hidden, width = s.num_local_experts, s.hidden_size, s.moe_intermediate_size
+    count = s.num_local_experts
     scores = parts.project("ffn_gate_inp", x, count, s.has_expert_biases, is_projection=False)
     if parts.has("exp_probs_b", "bias", s.has_router_bias):
         correction = parts.stored("exp_probs_b", "bias", (count,), role="buffer", ending="")
         scores = parts.same_shape("Add", "ffn_gate_inp", [scores, correction], "correction")
-    inputs: list[int | None] = [x, scores]
-    for part, outputs, depth in (("ffn_gate_up_exps", 2 * width, hidden), ("ffn_down_exps", hidden, width)):
-        shape = (count, depth, outputs) if s.transposes_experts else (count, outputs, depth)
-        inputs.append(parts.stored(part, "weight", shape, is_projection=True, ending=""))
-        inputs.append(parts.stored(part, "bias", (count, outputs), ending="_bias") if s.has_expert_biases else None)
-    inputs = inputs if s.has_expert_biases else inputs[:-1]
-    (routed,) = parts.node("com.microsoft::MoE", "experts", inputs, [parts.shape(x)], k=s.num_experts_per_tok)
-    if not (shared_width := s.shared_expert_intermediate_size or s.n_shared_experts * width):
+    if s.moe_latent_size:
+        latent = parts.project("ffn_latent_down", x, s.moe_latent_size, s.mlp_bias)
+        routed = parts.project("ffn_latent_up", _routed(parts, latent, scores), s.hidden_size, s.mlp_bias)
+    else:
+        routed = _routed(parts, x, scores)
+    stated_width = s.shared_expert_intermediate_size or s.moe_shared_expert_intermediate_size
+    if not (shared_width := stated_width or s.n_shared_experts * s.moe_intermediate_size):
         return routed
     shared = feed_forward(parts, x, shared_width, "_shexp")
     if s.shared_expert_intermediate_size:
@@ -83,3 +93,19 @@ def _experts(parts: Parts, x: int) -> int:
         gate = parts.same_shape("Sigmoid", "ffn", [gate], "shared_gate")
         shared = parts.same_shape("Mul", "ffn", [shared, gate], "gate_shared")
     return parts.same_shape("Add", "ffn", [routed, shared], "add_shared")
+
+
+def _routed(parts: Parts, x: int, scores: int) -> int:
+    s = parts.settings
+    count, hidden, width = s.num_local_experts, s.moe_latent_size or s.hidden_size, s.moe_intermediate_size
+    inward = 2 * width if s.is_gated else width
+    inputs: list[int | None] = [x, scores]
+    for part, outputs, depth in (("ffn_gate_up_exps", inward, hidden), ("ffn_down_exps", hidden, width)):
+        shape = (count, depth, outputs) if s.transposes_experts else (count, outputs, depth)
+        inputs.append(parts.stored(part, "weight", shape, is_projection=True, ending=""))
+        inputs.append(parts.stored(part, "bias", (count, outputs), ending="_bias") if s.has_expert_biases else None)
+    inputs = inputs if s.has_expert_biases else inputs[:-1]
+    values = {"k": s.num_experts_per_tok}
+    if s.transposes_experts:
+        values["transposed"] = 1
+    return parts.node("com.microsoft::MoE", "experts", inputs, [parts.shape(x)], "", **values)[0]

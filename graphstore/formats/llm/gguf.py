@@ -7,9 +7,10 @@ from graphstore.errors import ModelError
 from graphstore.formats.fields import Field
 from graphstore.formats.llm.gguf_header import Header, StoredTensor, read_header
 from graphstore.formats.llm.gguf_settings import as_in_file, config_of
+from graphstore.formats.llm.layer_lists import UnsupportedConfigError
 from graphstore.formats.llm.model import build_model
 from graphstore.formats.llm.parts import Parts
-from graphstore.formats.llm.settings import UnsupportedConfigError, family_of, settings_of
+from graphstore.formats.llm.settings import family_of, settings_of
 from graphstore.formats.source import SPLIT_PART, ReadOptions, Source, file_name
 from graphstore.formats.weights import add_unused, note_missing_data, weights_only
 from graphstore.ir.dims import shape_text
@@ -131,7 +132,7 @@ class _Weights:
                 key = key.replace("attn_qkv", "ssm_qkv")
             self.unused.setdefault(key, {})[name] = stored
 
-    def store(self, tensor: Tensor, key: str, is_projection: bool) -> None:
+    def store(self, tensor: Tensor, key: str) -> None:
         pieces = self.unused.pop(key, {})
         values = {name: piece for name, piece in pieces.items() if not _SCALE.search(name)}
         if not values:

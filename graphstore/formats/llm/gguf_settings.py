@@ -7,7 +7,8 @@ from graphstore.errors import ModelError
 from graphstore.formats.fields import Field
 from graphstore.formats.llm.families import FAMILIES
 from graphstore.formats.llm.gguf_header import Header
-from graphstore.formats.llm.settings import MAX_SIZE, Settings, UnsupportedConfigError, consistent
+from graphstore.formats.llm.layer_lists import MAX_SIZE, UnsupportedConfigError
+from graphstore.formats.llm.settings import Settings, consistent
 
 _ARCHITECTURES = {family.gguf: name for name, family in FAMILIES.items() if family.gguf} | {
     # The language models of multimodal ones, whose other parts are in a file of their own.

@@ -5,13 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from graphstore.formats.llm.families import LLAMA_PATHS
-from graphstore.formats.llm.settings import Settings, UnsupportedConfigError
+from graphstore.formats.llm.layer_lists import UnsupportedConfigError
+from graphstore.formats.llm.settings import Settings
 from graphstore.ir.dims import Dim
 from graphstore.ir.graph import NO_ATTRIBUTES, Graph, Node, Role, Tensor, attributes_of
 
 Shape = tuple[Dim, ...]
-# Sets how a weight is stored, given its name in GGUF and whether it is a projection that quantisers convert.
-Storage = Callable[[Tensor, str, bool], None]
+# Sets how a weight is stored, given its name in GGUF.
+Storage = Callable[[Tensor, str], None]
 
 TOKENS = ("batch", "seq")
 # By a part of the name in a config, such as gelu_pytorch_tanh.
@@ -25,12 +26,16 @@ class Parts:
         settings: Settings,
         paths: dict[str, str],
         dtype: str,
-        storage: Storage,
+        storage: Storage | None = None,
         in_file: Container[str] | None = None,
     ) -> None:
         """`in_file` has the names of a GGUF file's tensors, which alone say which biases there are."""
         self.graph, self.settings, self.dtype = graph, settings, dtype
         self.layer: int | None = None
+        # The weights that quantisers convert.
+        self.projections: set[int] = set()
+        # What the last indexer of sparse attention chose.
+        self.chosen_positions: int | None = None
         self._paths = LLAMA_PATHS | paths
         self._storage, self._in_file = storage, in_file
 
@@ -63,8 +68,12 @@ class Parts:
         """`kind` is weight or bias. With an `ending`, it is named by that and the path, not as a module's own."""
         name = self.path(part) + (f".{kind}" if ending is None else ending)
         tensor = Tensor(name, self.dtype, shape, is_stored=True, declared_role=role)
-        self._storage(tensor, self._key(part, kind), is_projection)
-        return self.graph.add_tensor(tensor)
+        if self._storage:
+            self._storage(tensor, self._key(part, kind))
+        tensor_id = self.graph.add_tensor(tensor)
+        if is_projection:
+            self.projections.add(tensor_id)
+        return tensor_id
 
     def _key(self, part: str, kind: str) -> str:
         return ("" if self.layer is None else f"blk.{self.layer}.") + f"{part}.{kind}"
@@ -106,16 +115,19 @@ class Parts:
         inputs = [x, weight, self.stored(part, "bias", (width,))] if self.has(part, "bias", bias) else [x, weight]
         return self.node("Gemm", part, inputs, [(*leading, width)], transB=int(not transposed))[0]
 
-    def norm(self, part: str, x: int, shape: Shape | None = None) -> int:
+    def norm(self, part: str, x: int, shape: Shape | None = None, **values: Any) -> int:
         """`shape` is that of the scale, where each head is normalised apart. Those have no bias."""
         inputs = [x, self.stored(part, "weight", shape or self.shape(x)[-1:])]
         if not self.settings.uses_layer_norm:
-            return self.same_shape("RMSNormalization", part, inputs)
+            return self.same_shape("RMSNormalization", part, inputs, **values)
         bias = [] if shape else [self.stored(part, "bias", self.shape(x)[-1:])]
         return self.same_shape("LayerNormalization", part, inputs + bias)
 
     def activate(self, part: str, x: int) -> int:
         name = self.settings.hidden_act
+        if name == "relu2":
+            rectified = self.same_shape("Relu", part, [x], "act_fn")
+            return self.same_shape("Mul", part, [rectified, rectified], "square")
         for word, op_type in _ACTIVATIONS.items():
             if word in name.lower():
                 return self.same_shape(op_type, part, [x], "act_fn")

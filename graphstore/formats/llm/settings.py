@@ -5,10 +5,10 @@ from typing import Any
 
 from graphstore.errors import ModelError
 from graphstore.formats.fields import Field
-from graphstore.formats.llm.families import FAMILIES, WRAPPERS, Family
+from graphstore.formats.llm.families import FAMILIES, Family, family_name, letters_of
+from graphstore.formats.llm.layer_lists import MAX_SIZE, UnsupportedConfigError
 from graphstore.limits import MAX_LAYERS, check_limit
 
-MAX_SIZE = 2**31
 # For these, null in a config means "none" or "follows from the others", not "the default".
 _NULL_IS_MEANT = ("num_key_value_heads", "head_dim", "sliding_window", "q_lora_rank", "final_logit_softcapping")
 _NEVER_NULL = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
@@ -16,17 +16,12 @@ _MAY_BE_ZERO = (
     "max_window_layers", "first_k_dense_replace", "n_shared_experts", "num_local_experts", "sliding_window",
     "q_lora_rank", "shared_expert_intermediate_size", "type_vocab_size",
 )  # fmt: skip
-_WHOLE_MODEL_KEYS = ("dtype", "torch_dtype", "quantization_config", "compression_config", "quantization")
 # By the ending of the class that a config names.
 _DECODER_HEADS = {"ForCausalLM": "language", "LMHeadModel": "language", "ForSequenceClassification": "sequence"}
 _ENCODER_HEADS = {
     "ForMaskedLM": "language", "ForPreTraining": "pretraining", "ForSequenceClassification": "sequence",
     "ForTokenClassification": "tokens", "ForQuestionAnswering": "spans",
 }  # fmt: skip
-
-
-class UnsupportedConfigError(ModelError):
-    """A valid config that no built-in family describes. It may still be traced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +47,8 @@ class Settings:
     final_logit_softcapping: float = 0.0
     max_position_embeddings: int = 0
     use_bidirectional_attention: bool = False
+    is_causal: bool = True
+    rotary_dim: int = 0
     type_vocab_size: int = 0
     is_decoder: bool = False
     position_embedding_type: str = "absolute"
@@ -68,6 +65,10 @@ class Settings:
     qk_rope_head_dim: int = 0
     qk_nope_head_dim: int = 0
     v_head_dim: int = 0
+    # Sparse attention: an indexer chooses this many positions for each query.
+    index_topk: int = 0
+    index_n_heads: int = 0
+    index_head_dim: int = 0
 
     num_local_experts: int = 0
     num_experts_per_tok: int = 0
@@ -78,6 +79,11 @@ class Settings:
     mlp_only_layers: tuple[int, ...] = ()
     # A shared expert with a gate of its own.
     shared_expert_intermediate_size: int = 0
+    # One with none.
+    moe_shared_expert_intermediate_size: int = 0
+    # The routed experts work on a projection of this width.
+    moe_latent_size: int = 0
+    mlp_layer_types: tuple[str, ...] = ()
 
     # Every so many layers, one has attention. The others have a recurrent state.
     full_attention_interval: int = 0
@@ -86,6 +92,9 @@ class Settings:
     linear_value_head_dim: int = 0
     linear_num_key_heads: int = 0
     linear_num_value_heads: int = 0
+    chunk_size: int = 0
+    use_bias: bool = False
+    use_conv_bias: bool = False
 
     # What a family's code does, and no config says.
     uses_layer_norm: bool = False
@@ -119,13 +128,19 @@ class Settings:
     # The class whose head is not known.
     omitted_head: str = ""
 
-    # What only a GGUF file has: llama.cpp's forms of the cache, and sizes that differ from layer to layer.
+    # What only a GGUF file has: llama.cpp's forms of the cache.
     caches_latent: bool = True
     has_compact_state: bool = False
-    by_layer: tuple[dict[str, int], ...] = ()
+
+    # What differs from layer to layer: any of the above, and these.
+    by_layer: tuple[dict[str, Any], ...] = ()
+    has_mixer: bool = True
+    has_feed_forward: bool = True
+    is_state_space: bool = False
+    shares_indexer: bool = False
 
     def of_layer(self, layer: int) -> "Settings":
-        return replace(self, **self.by_layer[layer]) if self.by_layer else self  # type: ignore[arg-type]
+        return replace(self, **self.by_layer[layer]) if self.by_layer else self
 
     def is_recurrent(self, layer: int) -> bool:
         if self.layer_types:
@@ -143,38 +158,16 @@ class Settings:
         return self.sliding_window // sides if slides and self.use_sliding_window else 0
 
     def has_experts(self, layer: int) -> bool:
+        if self.mlp_layer_types:
+            return self.mlp_layer_types[layer] == "sparse"
         is_dense = layer < self.first_k_dense_replace or layer in self.mlp_only_layers
         return self.num_local_experts > 0 and not is_dense and (layer + 1) % self.decoder_sparse_step == 0
 
 
 def family_of(config: Field) -> Family:
-    name = config["model_type"].text()
-    if name not in FAMILIES:
-        raise UnsupportedConfigError(f"the model type {name!r} is not built in")
+    if (name := family_name(config)) is None:
+        raise UnsupportedConfigError(f"the model type {config['model_type'].text()!r} is not built in")
     return FAMILIES[name]
-
-
-def text_config_of(config: Field) -> Field | None:
-    """The language model of a multimodal config. The type and the quantisation are stated for the whole."""
-    kind = config["model_type"].text()
-    if (wrapper := WRAPPERS.get(kind)) is None:
-        return None
-    # Qwen2-VL's older configs have the language model's keys at the top.
-    inner = config.get("text_config", config.value)
-    family = inner.get("model_type", kind).text()
-    family = wrapper.family if family in (kind, f"{kind}_text") else family
-    if family not in FAMILIES or FAMILIES[family].paths.keys() & {"root"}:
-        return None
-    is_tied = config.get("tie_word_embeddings", inner.get("tie_word_embeddings", wrapper.is_tied).value).flag()
-    if kind.startswith(("llava", "qwen2")):
-        is_tied = is_tied or inner.get("tie_word_embeddings", False).flag()
-    shared = {key: config.value[key] for key in _WHOLE_MODEL_KEYS if config.get(key)}
-    if "torch_dtype" in shared:
-        shared.setdefault("dtype", shared["torch_dtype"])
-    own = {"model_type": family, "architectures": None, "tie_word_embeddings": is_tied}
-    return Field(
-        wrapper.defaults | inner.object() | shared | own, key=inner.place if "text_config" in config.value else ""
-    )
 
 
 def settings_of(config: Field, family: Family) -> Settings:
@@ -188,6 +181,10 @@ def settings_of(config: Field, family: Family) -> Settings:
         elif key in _NULL_IS_MEANT:
             values[key] = None
     values |= family.fixed | _head(config, "is_encoder" in family.fixed)
+    check_limit(values["num_hidden_layers"], MAX_LAYERS, "layers")
+    if family.layer_list:
+        by_layer = tuple(family.layer_list(config, values))
+        values |= {"by_layer": by_layer, "num_hidden_layers": len(by_layer)}
     settings = Settings(**{key: value for key, value in values.items() if value is not None})
     heads = settings.num_attention_heads
     settings = replace(
@@ -197,7 +194,6 @@ def settings_of(config: Field, family: Family) -> Settings:
         intermediate_size=settings.intermediate_size or 4 * settings.hidden_size,
         moe_intermediate_size=settings.moe_intermediate_size or settings.intermediate_size,
     )
-    check_limit(settings.num_hidden_layers, MAX_LAYERS, "layers")
     if settings.add_cross_attention:
         raise UnsupportedConfigError("cross-attention is not built in")
     if settings.is_decoder or settings.position_embedding_type != "absolute":
@@ -231,14 +227,8 @@ def _head(config: Field, is_encoder: bool) -> dict[str, Any]:
     if not name.endswith("Model") or name.endswith(("HeadModel", "HeadsModel")):
         raise UnsupportedConfigError(f"the head of {name} is not built in")
     # Any other class than the family's own adds a head, with code that the model brings.
-    is_bare = _letters(name).removesuffix("model").removesuffix("text") == _letters(
-        config["model_type"].text()
-    ).removesuffix("text")
+    is_bare = letters_of(name) == letters_of(family_name(config) or "")
     return {"head": "pooler" if is_encoder else "none", "omitted_head": "" if is_bare else name}
-
-
-def _letters(name: str) -> str:
-    return name.lower().replace("_", "")
 
 
 def _contradiction(settings: Settings) -> str | None:
@@ -249,8 +239,11 @@ def _contradiction(settings: Settings) -> str | None:
         return f"{heads} attention heads cannot share {settings.num_key_value_heads} key-value heads"
     if settings.num_experts_per_tok > settings.num_local_experts > 0:
         return f"each token takes {settings.num_experts_per_tok} of only {settings.num_local_experts} experts"
-    if layer_types and len(layer_types) < settings.num_hidden_layers:
-        return f"layer_types has {len(layer_types)} entries for {settings.num_hidden_layers} layers"
+    for key, listed in (("layer_types", layer_types), ("mlp_layer_types", settings.mlp_layer_types)):
+        if 0 < len(listed) < settings.num_hidden_layers:
+            return f"{key} has {len(listed)} entries for {settings.num_hidden_layers} layers"
+    if settings.index_topk and not settings.q_lora_rank:
+        return "its indexer reads the queries' latent, and q_lora_rank gives none"
     if settings.linear_num_value_heads % (settings.linear_num_key_heads or 1):
         return "linear_num_value_heads is no multiple of linear_num_key_heads"
     other = "linear_attention" if settings.full_attention_interval else "sliding_attention"

@@ -12,6 +12,7 @@ from graphstore.analysis.bind import Binder
 from graphstore.analysis.results import Sizes
 from graphstore.errors import ModelError, missing_extra
 from graphstore.formats.fields import Field
+from graphstore.formats.quantization.storage import quantize_inputs
 from graphstore.formats.source import ReadOptions
 from graphstore.ir.dims import size_of
 from graphstore.ir.graph import Graph
@@ -63,6 +64,7 @@ def retraced(graph: Graph, sizes: Sizes) -> Graph:
         message = f"its trace holds only where {broken.expression}, and it cannot be traced again: {error}"
         return replace(graph, conditions=[c._replace(message=message) if c is broken else c for c in graph.conditions])
     _keep_storage(graph, fresh)
+    quantize_inputs(fresh)
     fresh.assumptions += graph.metadata.get("checkpoint", {}).get("assumptions", [])
     fresh.assumptions += [text for text in graph.assumptions if text not in graph.metadata.get("trace_assumptions", ())]
     # The sizes that it was last costed at still stand where `sizes` is silent.

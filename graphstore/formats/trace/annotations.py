@@ -5,7 +5,8 @@ from typing import Any
 
 from graphstore.formats.trace.inputs import MEDIA, parameters_of
 from graphstore.formats.trace.model import setting
-from graphstore.ir.graph import Graph, Node, attributes_of
+from graphstore.formats.weights import weights_used
+from graphstore.ir.graph import Graph, attributes_of
 from graphstore.ops.registry import traits_of
 
 _CHOSEN_EXPERTS = (
@@ -24,12 +25,15 @@ def describe_attention(graph: Graph, model: Any) -> None:
             continue
         config = getattr(module, "config", None) or model.config.get_text_config(decoder=True)
         is_causal = getattr(module, "is_causal", node.attributes.get("is_causal", False))
+        is_causal = is_causal and getattr(config, "is_causal", True)
         values = {"is_causal": int(bool(is_causal) and not _CROSS_ATTENTION.search(node.module or ""))}
         query, key = (graph.tensors[t].declared_shape or () for t in node.inputs[:2] if t is not None)
         if len(query) == len(key) == 4 and isinstance(query[1], int) and isinstance(key[1], int):
             values |= {"q_num_heads": query[1], "kv_num_heads": key[1]}
         if values["is_causal"]:
             values |= _reach(config, getattr(module, "layer_idx", None))
+        if hasattr(module, "kv_b_proj") and hasattr(module, "indexer") and (chosen := setting(config, "index_topk")):
+            values["top_k"] = chosen
         node.attributes = attributes_of(node.attributes | values)
 
 
@@ -43,26 +47,11 @@ def _reach(config: Any, layer: int | None) -> dict[str, int]:
     return {"sliding_window": (setting(config, "sliding_window") or 0) if kind is None or "sliding" in kind else 0}
 
 
-def _weights_used(graph: Graph) -> list[tuple[Node, int]]:
-    """Each node that uses a weight, with that weight, also where it comes through a view or a cast."""
-    origins = {t: t for t, tensor in enumerate(graph.tensors) if tensor.declared_role == "weight"}
-    uses = []
-    for node in graph.nodes:
-        for slot, tensor_id in enumerate(node.inputs):
-            if tensor_id is None or tensor_id not in origins:
-                continue
-            if slot == 0 and traits_of(node.costed_as).carries_weight and node.outputs[0] is not None:
-                origins[node.outputs[0]] = origins[tensor_id]
-            else:
-                uses.append((node, origins[tensor_id]))
-    return uses
-
-
 def describe_experts(graph: Graph, model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
     chosen, count = setting(config, *_CHOSEN_EXPERTS), setting(config, *_EXPERT_COUNT)
     runs_all = False
-    for node, weight in _weights_used(graph):
+    for node, weight in weights_used(graph):
         tensor, is_grouped = graph.tensors[weight], traits_of(node.costed_as).active_share is not None
         shape = tensor.declared_shape or (0,)
         is_stack = "expert" in tensor.name and "shared" not in tensor.name and shape[0] == count
@@ -89,11 +78,11 @@ def projections_in(graph: Graph) -> set[int]:
     """The weights that quantisers convert: the matrices in the layers, but not a router's."""
     return {
         weight
-        for node, weight in _weights_used(graph)
+        for node, weight in weights_used(graph)
         if traits_of(node.costed_as).family == "matmul"
         and len(graph.tensors[weight].declared_shape or ()) >= 2
         and re.search(r"\.\d+\.", name := graph.tensors[weight].name)
-        and not re.search(r"\.(gate|router)\.|bias$", name)
+        and not re.search(r"\.(gate|router|weights_proj|shared_expert_gate)\.|bias$", name)
     }
 
 

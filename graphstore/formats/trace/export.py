@@ -13,9 +13,9 @@ from torch.fx.experimental import _config as symbolic_config
 from graphstore.errors import ModelError
 from graphstore.formats.fields import Field
 from graphstore.formats.llm.model import length_condition
-from graphstore.formats.llm.storage import describe_types, storage_of
 from graphstore.formats.pt2.live import export_graph, one_line_errors
 from graphstore.formats.pt2.symbols import AxisNames
+from graphstore.formats.quantization.storage import compute_dtype, store_weights
 from graphstore.formats.trace import annotations
 from graphstore.formats.trace.cache import (
     KEYWORDS,
@@ -41,7 +41,7 @@ _LONG_SEQUENCE = 256
 
 def graph_of_config(config: Field, asked_dtype: str | None, dims: Mapping[str, int], is_static: bool) -> Graph:
     LOG.info("Tracing %s with transformers", config["model_type"].text())
-    dtype, storage = storage_of(config, asked_dtype)
+    dtype = compute_dtype(config, asked_dtype)
     assumptions: list[str] = []
     try:
         with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
@@ -50,11 +50,7 @@ def graph_of_config(config: Field, asked_dtype: str | None, dims: Mapping[str, i
                 graph = _first_that_exports(model, dims, is_static)
     finally:
         gc.collect()  # a task runs with the collector off, and an export leaves many cycles
-    projections = annotations.projections_in(graph)
-    for tensor_id, tensor in enumerate(graph.tensors):
-        if tensor.declared_role == "weight":
-            storage(tensor, "", tensor_id in projections)
-    describe_types(graph, config, asked_dtype)
+    store_weights(graph, config, asked_dtype, annotations.projections_in(graph))
     graph.name, graph.format, graph.config = config["model_type"].text(), "llm_config", config.value
     graph.producer = f"transformers {transformers.__version__}, {graph.producer}"
     graph.assumptions += assumptions

@@ -1,0 +1,1 @@
+"""What a config says of quantisation, and the types and bytes that follow for each weight."""
