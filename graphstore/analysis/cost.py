@@ -59,6 +59,7 @@ def cost_graph(structure: Structure, shapes: Shapes) -> Costs:
         "weight_bytes": weight_bytes,
         "peak_activation_bytes": peak,
         "kv_cache_bytes": exact_sum(specs[tensor_id].bytes for tensor_id in cache_after),
+        "flash_bytes": _file_bytes(graph),
         "footprint_bytes": exact_sum([weight_bytes, buffer_bytes, peak]),
     }
     if any(costs[node_id].executions != 0 for node_id in shapes.failures):
@@ -78,6 +79,12 @@ def cost_graph(structure: Structure, shapes: Shapes) -> Costs:
         cache,
         totals,
     )
+
+
+def _file_bytes(graph: Graph) -> int | None:
+    """A JSON graph's metadata is the user's own text, so it may hold anything."""
+    size = graph.metadata.get("file_bytes")
+    return size if type(size) is int and size >= 0 and graph.recipe is None else None
 
 
 def _dataflow(structure: Structure, is_folded: list[bool]) -> Dataflow:

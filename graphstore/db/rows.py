@@ -23,6 +23,7 @@ from graphstore.errors import ModelError
 from graphstore.ir.dims import Dim
 from graphstore.ir.graph import Body, Condition, Deployment, Graph, Node, Tensor, attributes_from_json, json_text
 from graphstore.metrics import TOTALS
+from graphstore.ops.signatures import canonical_attributes
 
 # The fields of a Graph that have no column.
 _DETAILS = ("name", "example_dims", "dim_aliases", "derived_dims", "assumptions", "conditions")
@@ -53,7 +54,8 @@ LAYOUTS = {
         {"node_id": ID, "name": TEXT, "module": TEXT, "topo_order": ID, "depth": ID, "input_tensor_ids": _IDS,
          "output_tensor_ids": _IDS, "exec_order": ID, "execution_time_us": pa.float64(), "bodies": TEXT,
          "doc_string": TEXT, "metadata": TEXT, "kernel_id": ID},
-        {"costed_as": TEXT, "attributes": TEXT, "input_shapes": _SHAPES, "output_shapes": _SHAPES, "op": TEXT,
+        {"costed_as": TEXT, "attributes": TEXT, "canonical_attributes": TEXT,
+         "input_shapes": _SHAPES, "output_shapes": _SHAPES, "op": TEXT,
          "family": TEXT, "dtype": TEXT, "macs": COUNT, "flops": COUNT, "bytes_read": COUNT, "bytes_written": COUNT,
          "link_bytes": COUNT, "executions": COUNT, "unknown_reason": TEXT, "memory_bytes": COUNT, "params": COUNT,
          "is_constant": FLAG, "is_folded": FLAG, "op_type": TEXT, "domain": TEXT, "opset": ID, "device": TEXT,
@@ -180,7 +182,7 @@ def _nodes(analysis: Analysis, span: slice) -> Packed:
         op, cost, params, is_constant, is_folded, stated = key
         inputs, outputs = tuple([s and s.shape for s in op.inputs]), tuple([s and s.shape for s in op.outputs])
         moved = None if None in (cost.bytes_read, cost.bytes_written) else cost.bytes_read + cost.bytes_written
-        operator = op.costed_as, op.attributes.text, inputs, outputs
+        operator = op.costed_as, op.attributes.text, canonical_attributes(op).text, inputs, outputs
         return *operator, *_cost_columns(cost), moved, params, is_constant, is_folded, *stated
 
     graph, costs, structure = analysis.graph, analysis.costs, analysis.structure

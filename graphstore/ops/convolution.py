@@ -5,13 +5,16 @@ from functools import partial
 from math import prod
 
 from graphstore.ir.spec import Shape
+from graphstore.ops.axes import Axes, Layout, numbered, rank_of
 from graphstore.ops.matmul import extras
-from graphstore.ops.onnx_schema import channels_first, image_axis_names, in_layout
+from graphstore.ops.onnx_schema import channels_first, image_axis_names, in_layout, is_channels_last
 from graphstore.ops.registry import (
     Cost,
+    Described,
     MismatchError,
     Op,
     Output,
+    Signature,
     UnknownError,
     expect_multiple,
     expect_shape,
@@ -21,10 +24,11 @@ from graphstore.ops.registry import (
     rule,
     shapes,
     slots,
+    traits_of,
 )
 from graphstore.ops.sampling import BILINEAR_FLOPS
 from graphstore.ops.training import PRODUCT
-from graphstore.ops.windows import Window, convolved, pads_to_same, windows_of
+from graphstore.ops.windows import Window, convolved, pads_to_same, window_attributes, windows_of
 
 conv_rule = partial(rule, op="Conv", family="convolution", layers=1)
 
@@ -194,3 +198,65 @@ def _taps(op: Op, slot: int, channel_axis: int = 0) -> Sequence[int]:
 _FLOAT_CONVOLUTIONS = ["Conv", "CausalConvWithState", *microsoft("FusedConv", "NhwcConv", "NhwcFusedConv")]
 mark(*_FLOAT_CONVOLUTIONS, reduced_axes=_taps, gradient=PRODUCT)
 mark("ConvTranspose", reduced_axes=partial(_taps, channel_axis=1), gradient=PRODUCT)
+
+
+def conv_signature(operands: str, filters: str, is_transposed: bool = False) -> Signature:
+    """`filters` orders the weight's axes: `out`, `in`, `taps` for the kernel's, and `_` for one of size 1."""
+    return Signature(
+        tuple(operands.split()),
+        partial(_conv_axes, filters=filters),
+        partial(_conv_attributes, filters=filters, is_transposed=is_transposed),
+    )
+
+
+def _filter_layout(op: Op, filters: str) -> tuple[int, Layout]:
+    slot = traits_of(op.costed_as).signature.operands.index("weight")
+    return slot, filters.replace("taps", " ".join(numbered(rank_of(op, slot) - 2, "tap"))).split()
+
+
+def _group_count(op: Op, filters: str) -> int:
+    return channels_first(op)[1] or 1 if "_" in filters else op.attribute("group", 1)
+
+
+def _conv_axes(op: Op, filters: str) -> Axes:
+    slot, weight = _filter_layout(op, filters)
+    taps, groups = [name for name in weight if name.startswith("tap")], _group_count(op, filters)
+    channels = {"in": "in", "out": "out"}
+    sizes = {}
+    if groups > 1:
+        channels = {"in": "group*in", "out": "group*out"}
+        sizes = {"group": groups, "in": op.input(0).shape[in_layout(op, range(rank_of(op))).index(1)] // groups}
+        sizes["out"] = op.output().shape[in_layout(op, range(rank_of(op))).index(1)] // groups
+        outermost = "in" if weight[0] == "in" else "out"
+        weight = [channels[name] if name == outermost else name for name in weight]
+    data, result = (in_layout(op, ["batch", channels[side], *["_"] * len(taps)]) for side in ("in", "out"))
+    names = traits_of(op.costed_as).signature.operands[: len(op.inputs)]
+    layouts = {"data": data, "bias": [channels["out"]], "residual": result, names[slot]: weight}
+    counts = {"group": "group"} if "group" in op.attributes else {}
+    return Axes([layouts.get(name) for name in names], [result], ["in", *taps], sizes=sizes, counts=counts)
+
+
+def _conv_attributes(op: Op, filters: str, is_transposed: bool) -> Described:
+    slot, weight = _filter_layout(op, filters)
+    sizes = dict(zip(weight, op.input(slot).shape))
+    groups = _group_count(op, filters)
+    is_inputs_first = weight[0] == "in"
+    yield "group", groups
+    yield "in_channels", sizes.get("in", 1) * (1 if is_inputs_first else groups)
+    yield "out_channels", sizes["out"] * (groups if is_inputs_first else 1)
+    spatial = (op.outputs if is_transposed else op.inputs)[0]
+    image = spatial.shape if spatial and spatial.shape else (None,) * len(weight)
+    kernel = [size for name, size in sizes.items() if name.startswith("tap")]
+    yield from window_attributes(op, image[1:-1] if is_channels_last(op) else image[2:], kernel)
+
+
+_SCALED = "data data_scale data_zero_point weight weight_scale weight_zero_point scale zero_point bias"
+for _names, _operands, _filters in (
+    (["Conv", *microsoft("FusedConv"), *nchwc("Conv")], "data weight bias residual", "out in taps"),
+    (microsoft("NhwcConv", "NhwcFusedConv"), "data weight bias residual", "out taps in"),
+    (["ConvInteger"], "data weight data_zero_point weight_zero_point", "out in taps"),
+    (["QLinearConv", *microsoft("QLinearConv")], _SCALED, "out in taps"),
+    (["DeformConv"], "data weight offsets bias mask", "out in taps"),
+):
+    mark(*_names, signature=conv_signature(_operands, _filters))
+mark("ConvTranspose", signature=conv_signature("data weight bias", "in out taps", is_transposed=True))

@@ -8,8 +8,10 @@ import numpy as np
 
 from graphstore.ir.graph import ELEMENTWISE_NODE
 from graphstore.ir.spec import Array
+from graphstore.ops.axes import Axes, numbered, pointwise, rank_of
 from graphstore.ops.registry import (
     Cost,
+    Described,
     Fold,
     Gradient,
     Op,
@@ -22,6 +24,7 @@ from graphstore.ops.registry import (
     nothing,
     rule,
     shapes,
+    sign,
     slots,
 )
 from graphstore.ops.training import FROM_OTHER_FACTOR, FROM_OUTPUT, LINEAR
@@ -155,3 +158,24 @@ mark("Add", "Sum", "Sub", "Neg", "Mean", "Where", "Floor", "Ceil", "Round", "Sig
 mark("Relu", "Sigmoid", "Tanh", "Exp", "Sqrt", "Reciprocal", gradient=FROM_OUTPUT)
 mark("Mul", gradient=FROM_OTHER_FACTOR)
 mark("Div", gradient=Gradient(lambda op, slot: (0, 1) if slot else (1,)))
+
+
+def _clip_attributes(op: Op) -> Described:
+    for slot, name in enumerate(("min", "max"), 1):
+        bound = (
+            op.input(slot).values[0] if op.has_input(slot) else op.attribute(name, op.attribute(f"{name}_val", None))
+        )
+        if bound is not None:
+            yield name, float(bound)
+
+
+def _gated_axes(op: Op) -> Axes:
+    """One operand holds both halves, unless there are two."""
+    if op.input(0).axes == op.output().axes:
+        return pointwise(op)
+    leading, sizes = numbered(rank_of(op) - 1), {"half": 2, "inner": op.output().shape[-1]}
+    return Axes([[*leading, "half*inner"], ["half*inner"]][: len(op.inputs)], [[*leading, "inner"]], sizes=sizes)
+
+
+sign("Clip", "data min max", None, _clip_attributes)
+sign(["SwiGLU", "GeGLU", *microsoft("SwiGLU", "BiasSplitGelu")], "data", _gated_axes)

@@ -16,6 +16,7 @@ from graphstore.limits import MAX_DIMENSION, MAX_FOLDED_ELEMENTS, MAX_RANK
 from graphstore.metrics import exact_sum
 from graphstore.ops.attribute_weights import held_in_attributes
 from graphstore.ops.onnx_schema import NEWEST_OPSET, SchemaError, find_schema, infer_standard
+from graphstore.ops.registry import MALFORMED as MALFORMED
 from graphstore.ops.registry import (
     RULES,
     SHAPE_RULES,
@@ -29,8 +30,6 @@ from graphstore.ops.registry import (
 )
 
 _T = TypeVar("_T")
-# What a rule raises on operands or attributes that its operator does not allow.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 # Folded values below this size cost less than the tensor's own row.
 SMALL_VALUE_BYTES = 512

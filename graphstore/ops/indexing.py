@@ -8,9 +8,11 @@ import numpy as np
 from graphstore.ir.dtypes import bytes_for
 from graphstore.ir.spec import UNKNOWN, spec_with_value
 from graphstore.limits import MAX_FOLDED_ELEMENTS
+from graphstore.ops.axes import UNRELATED, Axes, axis_of, numbered, rank_of, replaced
 from graphstore.ops.onnx_schema import as_standard
 from graphstore.ops.registry import (
     Cost,
+    Described,
     Fold,
     MismatchError,
     Op,
@@ -22,7 +24,9 @@ from graphstore.ops.registry import (
     microsoft,
     rule,
     shapes,
+    sign,
     sizes_in,
+    traits_of,
 )
 
 # ONNX Runtime takes these as "to the end" in either direction.
@@ -164,3 +168,51 @@ mark("GatherElements", fold=Fold(lambda op, x, out: np.take_along_axis(x[0], x[1
 mark("Slice", trims=True, fold=Fold(lambda op, x, out: x[0][slices_of(op)], "first"))
 mark("ScatterND", "ScatterElements", "Scatter", update_slot=2)
 mark("ScatterND", extends=True, fold=Fold(_scatter_nd))
+
+
+def _gathered_axes(op: Op) -> Axes:
+    """A look-up is a product with one-hot rows, so it sums over the table's rows."""
+    table, places, axis = numbered(rank_of(op)), numbered(rank_of(op, 1), "index"), axis_of(op)
+    result = [*table[:axis], *places, *table[axis + 1 :]]
+    sizes = op.input(0).axes
+    if len(op.inputs) > 2 or op.output().axes != (*sizes[:axis], *op.input(1).axes, *sizes[axis + 1 :]):
+        raise UnknownError  # torch's index, along several axes or an inner one
+    return Axes([table, places], [result], summed=[table[axis]])
+
+
+def _sliced_axes(op: Op) -> Axes:
+    before, after = op.input(0).axes, op.output().axes
+    layout = numbered(len(before))
+    if len(after) == len(before) - 1 and "dim" in op.attributes:  # torch's select
+        return Axes([replaced(layout, [axis_of(op)], UNRELATED)], [layout[: axis_of(op)] + layout[axis_of(op) + 1 :]])
+    cut = [axis for axis, sizes in enumerate(zip(before, after, strict=True)) if sizes[0] != sizes[1]]
+    if len(cut) > 1:
+        layout = replaced(layout, cut, UNRELATED)
+    return Axes([layout], [layout], pieces=layout[cut[0]] if len(cut) == 1 else None)
+
+
+def _slice_attributes(op: Op) -> Described:
+    if "dim" in op.attributes:
+        bounds = {axis_of(op): slice(op.attribute("start", op.attribute("index", 0)), None)}
+    else:
+        bounds = {axis: bound for axis, bound in (_bounds(op) or {}).items() if bound}
+    yield "axes", list(bounds)
+    yield "starts", [bound.indices(op.input(0).shape[axis])[0] for axis, bound in bounds.items()]
+
+
+def _patched_axes(op: Op) -> Axes:
+    """The patch lines up with the data wherever both are equally long."""
+    layout, slot = numbered(rank_of(op)), traits_of(op.costed_as).update_slot
+    inputs: list[Sequence[str] | None] = [layout, None, None]
+    if slot is not None and op.has_input(slot):
+        if rank_of(op, slot) != len(layout):
+            raise UnknownError
+        shorter = [axis for axis, sizes in enumerate(zip(op.input(0).axes, op.input(slot).axes)) if len(set(sizes)) > 1]
+        inputs[0] = inputs[slot] = layout = replaced(layout, shorter, UNRELATED)
+    return Axes(inputs[: len(op.inputs)], [layout])
+
+
+sign("Gather", "data indices", _gathered_axes, lambda op: [("axis", axis_of(op))])
+sign("GatherElements", "data indices", None, lambda op: [("axis", axis_of(op))])
+sign("Slice", "data starts ends axes steps", _sliced_axes, _slice_attributes)
+sign("ScatterND", "data indices updates", _patched_axes)

@@ -6,9 +6,11 @@ from math import prod
 
 from graphstore.ir.dtypes import DTYPE_OF_CODE
 from graphstore.ir.spec import Shape
+from graphstore.ops.axes import UNRELATED, Axes, Layout, aligned, numbered, rank_of
 from graphstore.ops.onnx_schema import standard_shape
 from graphstore.ops.registry import (
     Cost,
+    Described,
     MismatchError,
     Op,
     Output,
@@ -21,7 +23,9 @@ from graphstore.ops.registry import (
     microsoft,
     rule,
     shapes,
+    sign,
     slots,
+    traits_of,
 )
 from graphstore.ops.training import PRODUCT
 
@@ -277,3 +281,96 @@ mark(
 mark(*microsoft("TransposeMatMul", "FusedMatMulActivation", "GemmFastGelu"), reduced_axes=_shared_axis)
 mark(*microsoft("MatMulNBits"), reduced_axes=lambda op, slot: (-2, -1), gradient=PRODUCT)
 mark("Einsum", reduced_axes=_summed_labels, gradient=PRODUCT._replace(cost=_einsum_gradient))
+
+
+def _is_transposed(op: Op, slot: int) -> bool:
+    """Whether the right factor is stored as [n, k]."""
+    if "transB" in op.attributes or op.attribute("transA", 0) or rank_of(op, slot) != 2:
+        return bool(op.attribute("transB", 0))
+    # torch's linear was stored with no attribute that says so.
+    rows, columns = op.input(slot).axes
+    return rows != op.input(0).axes[-1] == columns
+
+
+def _factors(op: Op, right_slot: int) -> tuple[Layout, Layout, Layout]:
+    """The axes of the left factor, the right one and the result. A vector has no m or n."""
+    left_rank, right_rank = rank_of(op), rank_of(op, right_slot)
+    batch = numbered(max(left_rank, right_rank, 2) - 2, "batch")
+    left = [*batch, "k", "m"] if op.attribute("transA", 0) and left_rank > 1 else [*batch, "m", "k"]
+    right = [*batch, "n", "k"] if _is_transposed(op, right_slot) else [*batch, "k", "n"]
+    result = [*batch, *(["m"] if left_rank > 1 else []), *(["n"] if right_rank > 1 else [])]
+    return left[-left_rank:], right[-right_rank:] if right_rank > 1 else ["k"], result
+
+
+def product_axes(op: Op) -> Axes:
+    if op.attribute("transBatchA", 0) or op.attribute("transBatchB", 0):
+        raise UnknownError
+    names = traits_of(op.costed_as).signature.operands
+    left, right, result = _factors(op, names.index("right"))
+    layouts = {"left": left, "right": right}
+    inputs: list[Layout | None] = []
+    for slot, name in enumerate(names[: len(op.inputs)]):
+        if name in ("bias", "right_scale", "right_zero_point"):
+            layouts[name] = aligned(op, slot, result) or ()
+        inputs.append(layouts.get(name))
+    return Axes(inputs, [result], summed=["k"])
+
+
+def _packed_axes(op: Op) -> Axes:
+    """The weight is [n, blocks, bytes of a block], and its scales may be flattened."""
+    rows = numbered(rank_of(op) - 1, "batch")
+    width, blocks = op.attribute("N"), -(-op.attribute("K") // op.attribute("block_size"))
+
+    def per_block(slot: int) -> Layout | None:
+        if not op.has_input(slot):
+            return None
+        return ["n*k"] if rank_of(op, slot) == 1 else ["n", "k", UNRELATED][: rank_of(op, slot)]
+
+    inputs = [[*rows, "k"], per_block(1), per_block(2), per_block(3), ["k"], ["n"]]
+    sizes, counts = {"n": width, "k": blocks}, {"N": "n", "K": "k"}
+    return Axes(inputs[: len(op.inputs)], [[*rows, "n"]], summed=["k"], sizes=sizes, counts=counts)
+
+
+def _einsum_axes(op: Op) -> Axes:
+    terms, arrow, result = op.attribute("equation").replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1))
+    inputs = [_labels(term, rank_of(op, slot)) for slot, term in enumerate(terms.split(","))]
+    kept = _labels(result, len(op.output().axes))
+    return Axes(inputs, [kept], summed=sorted({label for term in inputs for label in term}.difference(kept)))
+
+
+def product_attributes(op: Op) -> Described:
+    """As batch_count times [m, k] x [k, n]. Rows that share one right factor count into m."""
+    signature = traits_of(op.costed_as).signature
+    assert signature.axes
+    axes, slot = signature.axes(op), signature.operands.index("right")
+    depth = op.attributes.get("K") or op.input(slot).shape[list(axes.inputs[slot] or ()).index("k")]
+    width = op.output().axes[-1] if "n" in (axes.outputs[0] or ()) else 1
+    yield from (("k", depth), ("n", width))
+    stacked = [size for name, size in zip(axes.inputs[slot] or (), op.input(slot).shape) if name.startswith("batch")]
+    rows = op.output().elements // (width or 1)
+    if prod(stacked) > 1:
+        rows = op.output().shape[-2] if "m" in (axes.outputs[0] or ()) else 1
+    yield from (("m", rows), ("batch_count", op.output().elements // (rows * (width or 1) or 1)))
+
+
+_SCALED = "left left_scale left_zero_point right right_scale right_zero_point"
+for _names, _operands in (
+    (["MatMul", "Gemm", *microsoft("MatMulInteger16", "FusedGemm", "FusedMatMul", "GemmFastGelu")], "left right bias"),
+    (microsoft("FusedMatMulActivation", "TransposeMatMul"), "left right"),
+    (microsoft("GemmFloat8"), "left right bias left_scale right_scale scale"),
+    (["MatMulInteger"], "left right left_zero_point right_zero_point"),
+    (["QLinearMatMul"], f"{_SCALED} scale zero_point"),
+    (microsoft("QGemm"), f"{_SCALED} bias scale zero_point"),
+    (microsoft("MatMulIntegerToFloat"), "left right left_scale right_scale left_zero_point right_zero_point bias"),
+    (microsoft("DynamicQuantizeMatMul"), "left right right_scale right_zero_point bias"),
+):
+    sign(_names, _operands, product_axes, product_attributes)
+sign(
+    microsoft("MatMulNBits", "MatMulBnb4"),
+    "left right right_scale right_zero_point groups bias",
+    _packed_axes,
+    product_attributes,
+)
+sign("Einsum", "left right", _einsum_axes, lambda op: [("equation", op.attribute("equation").replace(" ", ""))])

@@ -10,6 +10,17 @@ import numpy as np
 from graphstore.ir.graph import CONSTANT_NODE, INPUT_NODE
 from graphstore.ir.spec import UNKNOWN, spec_with_value
 from graphstore.limits import MAX_DIMENSION
+from graphstore.ops.axes import (
+    UNRELATED,
+    Axes,
+    axis_of,
+    like_first,
+    numbered,
+    rank_of,
+    replaced,
+    reshaped,
+    same_where_equal,
+)
 from graphstore.ops.onnx_schema import (
     channels_first,
     image_axis_names,
@@ -19,6 +30,7 @@ from graphstore.ops.onnx_schema import (
 )
 from graphstore.ops.registry import (
     Cost,
+    Described,
     Fold,
     MismatchError,
     Op,
@@ -26,6 +38,7 @@ from graphstore.ops.registry import (
     UnknownError,
     broadcast,
     expect_multiple,
+    expect_shape,
     free,
     like_input,
     mark,
@@ -34,6 +47,7 @@ from graphstore.ops.registry import (
     nothing,
     rule,
     shapes,
+    sign,
     sizes_in,
     slots,
 )
@@ -254,3 +268,72 @@ mark("Dropout", DROPOUT_NODE, gradient=LINEAR._replace(keeps=_dropout_mask))
 mark("Concat", update_slot=1)
 mark("Split", splits=True)
 mark("Trilu", orders_positions=True)
+
+
+def _permutation(op: Op) -> list[int]:
+    order = op.input(1).values if op.has_input(1) else op.attribute("perm", None)
+    every = range(rank_of(op))
+    return [every[axis] for axis in order] if order else list(reversed(every))
+
+
+def _transposed_axes(op: Op) -> Axes:
+    layout = numbered(rank_of(op))
+    return Axes([layout], [[layout[axis] for axis in _permutation(op)]])
+
+
+def _joined_axes(op: Op) -> Axes:
+    """Stacked operands lack the axis that they are joined along."""
+    layout = numbered(len(op.output().axes))
+    axis = axis_of(op, rank=len(layout))
+    by_rank = {len(layout): layout, len(layout) - 1: layout[:axis] + layout[axis + 1 :]}
+    ranks = [rank_of(op, slot) for slot in range(len(op.inputs))]
+    if len(layout) not in ranks:
+        return Axes([by_rank.get(rank) for rank in ranks], [replaced(layout, [axis], UNRELATED)])
+    # An empty operand may have any rank.
+    return Axes([layout if rank == len(layout) else None for rank in ranks], [layout], pieces=layout[axis])
+
+
+def _split_axis(op: Op) -> int:
+    if "num_splits" in op.attributes:  # TFLite's last operand
+        return range(rank_of(op))[op.input(len(op.inputs) - 1).values[0]]
+    return axis_of(op)
+
+
+def _split_axes(op: Op) -> Axes:
+    layout, axis = numbered(rank_of(op)), _split_axis(op)
+    if any(spec and len(spec.shape or ()) < len(layout) for spec in op.outputs):
+        return Axes([replaced(layout, [axis], UNRELATED)], [layout[:axis] + layout[axis + 1 :]] * len(op.outputs))
+    return Axes([layout], [layout] * len(op.outputs), pieces=layout[axis])
+
+
+def _tiled_axes(op: Op) -> Axes:
+    """torch's repeat_interleave repeats each element where it stands, which keeps a part of an axis together."""
+    found = same_where_equal(op)
+    if "dim" not in op.attributes:
+        return found
+    axis, layout = axis_of(op), found.inputs[0] or ()
+    sizes = {"each": op.input(0).shape[axis], "copy": op.output().shape[axis] // op.input(0).shape[axis]}
+    return Axes([replaced(layout, [axis], "each")], [replaced(layout, [axis], "each*copy")], sizes=sizes)
+
+
+def _pad_attributes(op: Op) -> Described:
+    yield "mode", op.attribute("mode", "constant") if isinstance(op.attribute("mode", ""), str) else "reflect"
+
+
+sign(_VIEWS.replace("BitCast", "").replace("Identity", ""), "data shape", reshaped)
+sign(["Identity", "Dropout", DROPOUT_NODE, "MemcpyFromHost", "MemcpyToHost", "Expand"], "data", like_first)
+sign("Cast CastLike", "data", like_first, lambda op: [("to", op.output().dtype)])
+sign("Transpose", "data perm", _transposed_axes, lambda op: [("perm", _permutation(op))])
+sign("Concat", "", _joined_axes, lambda op: [("axis", axis_of(op, rank=len(op.output().axes)))])
+sign("Split", "data split", _split_axes, lambda op: [("axis", _split_axis(op))])
+sign("Tile", "data repeats", _tiled_axes)
+sign("Pad", "data pads value axes", same_where_equal, _pad_attributes)
+sign("Trilu", "data diagonal", lambda op: like_first(op)._replace(whole=numbered(rank_of(op))[-2:]))
+sign("ConstantOfShape graphstore::Fill", "shape", lambda op: Axes([], [numbered(len(op.output().axes))]))
+
+
+def _check_unpool(op: Op) -> None:
+    expect_shape(op, 1, *op.input(0).axes)
+
+
+mark("MaxUnpool", check=_check_unpool)

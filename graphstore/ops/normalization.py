@@ -3,9 +3,11 @@
 from functools import partial
 from math import prod
 
+from graphstore.ops.axes import UNRELATED, Axes, along, axis_of, numbered, rank_of
 from graphstore.ops.indexing import selected_rows
 from graphstore.ops.registry import (
     Cost,
+    Described,
     MismatchError,
     Op,
     Output,
@@ -17,7 +19,9 @@ from graphstore.ops.registry import (
     microsoft,
     rule,
     shapes,
+    sign,
     slots,
+    traits_of,
 )
 from graphstore.ops.training import FROM_OUTPUT
 
@@ -168,3 +172,56 @@ mark(*microsoft("EmbedLayerNormalization"), check=_check_positions)
 mark("Softmax", normalizes_scores=True)
 
 mark("Softmax", "LogSoftmax", gradient=FROM_OUTPUT)
+
+
+def _first_normalised(op: Op) -> int:
+    return (
+        rank_of(op) - len(op.attribute("normalized_shape", ()))
+        if "normalized_shape" in op.attributes
+        else axis_of(op, -1)
+    )
+
+
+def _norm_axes(op: Op) -> Axes:
+    """A scale that is shorter than the last axis, or has an axis more, shows that each head is normalised apart."""
+    first, slot = _first_normalised(op), traits_of(op.costed_as).signature.operands.index("scale")
+    width = op.input(0).axes[-1]
+    scale = op.input(slot).shape if op.has_input(slot) else (width,)
+    if first < rank_of(op) - 1 or not width or not scale or scale[-1] in (1, width, None):
+        return along(op, range(first, rank_of(op)))
+    layout, head = [*numbered(first), "head*d"], scale[-1] or 1
+    own = ["head", "d"][-len(scale) :]
+    inputs = [layout if spec and spec.shape == op.input(0).axes else own for spec in op.inputs]
+    return Axes(inputs, [layout], whole=["d"], sizes={"head": width // head, "d": head})
+
+
+def _norm_attributes(op: Op) -> Described:
+    yield "axis", _first_normalised(op)
+    yield "epsilon", op.attribute("epsilon", op.attribute("eps", 1e-5))
+
+
+def _channel_axes(op: Op) -> Axes:
+    layout = ["batch", "channel", *numbered(rank_of(op) - 2)]
+    return Axes([layout, *[["channel"]] * (len(op.inputs) - 1)], [layout], whole=["batch", *layout[2:]])
+
+
+def _skip_norm_axes(op: Op) -> Axes:
+    found = _norm_axes(op)
+    layout = found.outputs[0] or ()
+    statistics = [*layout[:-1], UNRELATED]
+    return found._replace(outputs=[layout, statistics, statistics, layout][: len(op.outputs)])
+
+
+sign(
+    "LayerNormalization RMSNormalization SimplifiedLayerNormalization", "data scale bias", _norm_axes, _norm_attributes
+)
+sign(microsoft("GatedRMSNorm"), "data scale gate", _norm_axes, _norm_attributes)
+sign(
+    microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    "data residual scale bias data_bias",
+    _skip_norm_axes,
+    _norm_attributes,
+)
+sign("BatchNormalization InstanceNormalization", "data scale bias mean variance", _channel_axes)
+sign("GroupNormalization", "data scale bias", None, lambda op: [("num_groups", op.attribute("num_groups"))])
+sign("Softmax LogSoftmax", "data", lambda op: along(op, [axis_of(op, -1)]), lambda op: [("axis", axis_of(op, -1))])

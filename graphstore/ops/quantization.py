@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from graphstore.ops.registry import Cost, Op, Output, mark, microsoft, rule, shapes, slots
+from graphstore.ops.axes import Axes, axis_of, like_first, numbered, rank_of
+from graphstore.ops.registry import Cost, Op, Output, mark, microsoft, rule, shapes, sign, slots
 
 conversion_rule = partial(rule, family="quantization", carries_weight=True)
 
@@ -82,3 +83,28 @@ mark("DequantizeLinear", *microsoft("DequantizeLinear"), "Unpack", dequantizes=T
 mark("DynamicQuantizeLinear", awaits_scale=True)
 
 mark("QuantizeLinear", *microsoft("QuantizeLinear"), "DynamicQuantizeLinear", quantizes=True)
+
+
+def _scaled_axes(op: Op) -> Axes:
+    """A scale is one number, one for each position of an axis, or one for each block."""
+    layout = numbered(rank_of(op))
+
+    def scale(slot: int) -> list[str] | None:
+        if not op.has_input(slot) or op.input(slot).elements == 1:
+            return None
+        if op.attribute("block_size", 0):
+            axis = axis_of(op, 1)
+            return [*layout[:axis], f"block{axis}", *layout[axis + 1 :]]
+        return [layout[axis_of(op, 1)]]
+
+    if size := op.attribute("block_size", 0):
+        axis = axis_of(op, 1)
+        sizes = {f"block{axis}": -(-op.input(0).shape[axis] // size), "within": size}
+        blocked = [*layout[:axis], f"block{axis}*within", *layout[axis + 1 :]]
+        return Axes([blocked, scale(1), scale(2)][: len(op.inputs)], [blocked], sizes=sizes)
+    return Axes([layout, scale(1), scale(2)][: len(op.inputs)], [layout])
+
+
+_LINEAR = ["QuantizeLinear", "DequantizeLinear", *microsoft("QuantizeLinear", "DequantizeLinear")]
+sign(_LINEAR, "data scale zero_point", _scaled_axes)
+sign("DynamicQuantizeLinear", "data", lambda op: like_first(op)._replace(outputs=[numbered(rank_of(op))]))

@@ -8,11 +8,26 @@ from typing import Any
 import numpy as np
 
 from graphstore.ir.spec import UNKNOWN, spec_of
+from graphstore.ops.axes import Axes, along, axis_of, rank_of, reduced_axes, reduction, same_where_equal, summation
 from graphstore.ops.normalization import SOFTMAX_FLOPS
 from graphstore.ops.onnx_schema import channels_first, image_axis_names, in_layout, infer_standard, windowed
-from graphstore.ops.registry import Cost, Fold, MismatchError, Op, Output, mark, microsoft, nchwc, rule, shapes, slots
+from graphstore.ops.registry import (
+    Cost,
+    Described,
+    Fold,
+    MismatchError,
+    Op,
+    Output,
+    mark,
+    microsoft,
+    nchwc,
+    rule,
+    shapes,
+    sign,
+    slots,
+)
 from graphstore.ops.training import FROM_INPUTS, LINEAR
-from graphstore.ops.windows import pooled, windows_of
+from graphstore.ops.windows import pooled, window_attributes, windows_of
 
 _QUANTIZED = slots(quantization=range(1, 5))
 _ONE_PASS = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceLogSum ArgMax ArgMin Hardmax CumSum CumProd"
@@ -128,3 +143,26 @@ mark("CumSum", fold=Fold(_cumulative_sum))
 
 mark("ReduceSum", "ReduceMean", "CumSum", "GlobalAveragePool", gradient=LINEAR)
 mark("MaxPool", gradient=FROM_INPUTS._replace(keeps=lambda op: ("int64", Fraction(1))))
+
+
+def _pool_attributes(op: Op) -> Described:
+    kernel = op.attribute("kernel_shape")
+    yield "ceil_mode", int(op.attribute("ceil_mode", 0))
+    yield from window_attributes(op, channels_first(op)[2:], kernel)
+
+
+def _reduction_attributes(op: Op) -> Described:
+    yield "axes", reduced_axes(op)
+    yield "keepdims", int(len(op.output().axes) == rank_of(op))
+
+
+def _running_axes(op: Op) -> Axes:
+    return along(op, [range(rank_of(op))[op.input(1).values[0]] if op.has_input(1) else axis_of(op)])
+
+
+_REDUCTIONS = "ReduceMax ReduceMin ReduceProd ReduceLogSum ReduceL1 ReduceL2 ReduceLogSumExp graphstore::Variance"
+sign(_POOLS, "data", same_where_equal, _pool_attributes)
+sign("GlobalAveragePool GlobalMaxPool GlobalLpPool", "data", same_where_equal)
+sign(f"{_REDUCTIONS} ArgMax ArgMin", "data axes", reduction, _reduction_attributes)
+sign("ReduceSum ReduceMean ReduceSumSquare", "data axes", summation, _reduction_attributes)
+sign("CumSum CumProd", "data axis", _running_axes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from graphstore.errors import GraphstoreError
 from graphstore.ir.dims import shape_text
@@ -11,7 +11,12 @@ from graphstore.ir.graph import Attributes, Body, Node, Role, thawed
 from graphstore.ir.spec import UNKNOWN, Shape, Spec
 from graphstore.limits import MAX_RANK
 
+if TYPE_CHECKING:
+    from graphstore.ops.axes import Axes
+
 _T = TypeVar("_T")
+# What a rule raises on operands or attributes that its operator does not allow. Those may be of any type.
+MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 # One entry for each output: (dtype, shape), with None for what is not known.
 Output = tuple[str | None, Sequence[int | None] | None] | Spec
@@ -143,6 +148,19 @@ class Gradient(NamedTuple):
     keeps: Callable[[Op], tuple[str | None, Fraction] | None] | None = None
 
 
+# Attributes in the shared vocabulary, one by one, so that those before an unknown size are kept.
+Described = Iterable[tuple[str, Any]]
+
+
+class Signature(NamedTuple):
+    """What an operator means, whatever its format."""
+
+    # The name of each input slot.
+    operands: tuple[str, ...] = ()
+    axes: Callable[[Op], "Axes"] | None = None
+    attributes: Callable[[Op], Described] | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Rule:
     """An operator's cost and traits. A pass asks for a trait, and never tests an operator's name."""
@@ -153,6 +171,7 @@ class Rule:
     family: str
     # Contractions one after another inside it. With none, its MACs are 0 whatever the shapes.
     layers: int = 0
+    signature: Signature = field(default_factory=Signature)
     # What a stored tensor is when it fills a slot. In other slots its dtype and size decide.
     slots: Mapping[int, Role] = field(default_factory=dict)
     # Bytes read from a slot or written to one, where that is not the whole tensor.
@@ -258,6 +277,17 @@ def mark(*operators: str, **traits: Any) -> None:
     """Gives traits to some of the operators that share a rule."""
     for operator in operators:
         RULES[operator] = replace(RULES[operator], **traits)
+
+
+def sign(
+    operators: str | Iterable[str],
+    operands: str,
+    axes: Callable[[Op], "Axes"] | None = None,
+    attributes: Callable[[Op], Described] | None = None,
+) -> None:
+    """Gives operators their signature. A text lists names with spaces between them."""
+    names = operators.split() if isinstance(operators, str) else operators
+    mark(*names, signature=Signature(tuple(operands.split()), axes, attributes))
 
 
 def _uncosted(op: Op) -> Cost:

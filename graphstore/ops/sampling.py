@@ -16,6 +16,7 @@ from graphstore.ops.registry import (
     nchwc,
     rule,
     shapes,
+    sign,
     sizes_in,
     slots,
 )
@@ -209,3 +210,5 @@ mark("GridSample", "RoiAlign", *microsoft("GridSample"), axis_names=image_axis_n
 mark("STFT", axis_names=lambda op: ["batch", "time"])
 
 mark("Resize", "Upsample", gradient=LINEAR)
+
+sign("Resize Upsample", "data", None, lambda op: [("mode", op.attribute("mode", "nearest"))])

@@ -10,9 +10,24 @@ import numpy as np
 from graphstore.ir.graph import ELEMENTWISE_NODE
 from graphstore.ir.spec import Spec, spec_with_value
 from graphstore.ops import tflite_shapes as shape
-from graphstore.ops.matmul import extras
+from graphstore.ops.axes import Axes, numbered, rank_of
+from graphstore.ops.convolution import conv_signature
+from graphstore.ops.matmul import extras, product_attributes, product_axes
 from graphstore.ops.onnx_schema import image_axis_names
-from graphstore.ops.registry import RULES, SHAPE_RULES, Cost, Fold, Op, Output, free, nothing, shapes, slots
+from graphstore.ops.registry import (
+    RULES,
+    SHAPE_RULES,
+    Cost,
+    Fold,
+    Op,
+    Output,
+    Signature,
+    free,
+    mark,
+    nothing,
+    shapes,
+    slots,
+)
 from graphstore.ops.sampling import BILINEAR_FLOPS, OVERLAP_FLOPS
 
 DOMAIN = "tflite"
@@ -272,3 +287,26 @@ like("Gather", "HASHTABLE_FIND", lambda op: [op.input(1).axes], fold=None)
 RULES[f"{DOMAIN}::WHILE"] = replace(
     RULES["Loop"], handed_over=lambda node, body: body.outputs if body is (node.bodies or {}).get("body") else ()
 )
+
+
+def _fully_connected_axes(op: Op) -> Axes:
+    """Unless it keeps them, its input's axes are flattened into rows."""
+    if len(op.output().axes) == rank_of(op) and op.input(0).axes[-1] == op.input(1).axes[-1]:
+        return product_axes(op)
+    if op.input(0).axes[-1] != op.input(1).axes[-1]:
+        return Axes([None, ["n", "k"], ["n"]][: len(op.inputs)], [["m", "n"]], summed=["k"])
+    return Axes([[*numbered(rank_of(op) - 1), "k"], ["n", "k"], ["n"]][: len(op.inputs)], [["m", "n"]], summed=["k"])
+
+
+mark(
+    f"{DOMAIN}::FULLY_CONNECTED",
+    signature=Signature(("left", "right", "bias"), _fully_connected_axes, product_attributes),
+)
+for _name, _filters in (("CONV_2D", "out taps in"), ("DEPTHWISE_CONV_2D", "_ taps out"), ("CONV_3D", "taps in out")):
+    mark(f"{DOMAIN}::{_name}", signature=conv_signature("data weight bias", _filters))
+for _name, _filters in (
+    ("TRANSPOSE_CONV", "out taps in"),
+    ("Convolution2DTransposeBias", "out taps in"),
+    ("CONV_3D_TRANSPOSE", "taps out in"),
+):
+    mark(f"{DOMAIN}::{_name}", signature=conv_signature("data weight bias output_shape", _filters, is_transposed=True))

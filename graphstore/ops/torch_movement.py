@@ -1,7 +1,8 @@
 """Copies, bags and searches that only torch has."""
 
+from graphstore.ops.axes import like_first, pointwise, reshaped
 from graphstore.ops.reduction import one_pass
-from graphstore.ops.registry import Cost, Op, free, nothing, rule, slots
+from graphstore.ops.registry import Cost, Op, free, nothing, rule, sign, slots
 
 rule("graphstore::Copy", op="Identity", family="movement", carries_weight=True, is_identity=True)(free)
 # A reshape of a tensor whose strides do not allow a view.
@@ -23,3 +24,8 @@ def embedding_bag(op: Op) -> Cost:
 @rule("graphstore::SearchSorted", family="reduction")
 def binary_search(op: Op) -> Cost:
     return Cost(flops=op.output().elements * op.input(0).shape[-1].bit_length())
+
+
+sign("graphstore::Copy", "data", like_first)
+sign("graphstore::Overwrite", "data values", pointwise)
+sign("graphstore::CopyingReshape", "data", reshaped)

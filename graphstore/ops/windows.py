@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphstore.ops.registry import MismatchError, Op
+from graphstore.ops.registry import Described, MismatchError, Op
 
 
 class Window(NamedTuple):
@@ -59,3 +59,28 @@ def pooled(op: Op, window: Window) -> int | None:
     if count < 0:
         raise MismatchError(f"a window of {span} does not fit in {size + before + after}")
     return count
+
+
+def window_attributes(op: Op, sizes: Sequence[int | None], kernel: Sequence[int]) -> Described:
+    """`sizes` are those that the windows slide over. torch has names of its own, and one pad for both ends."""
+
+    def per_axis(*names: str) -> list[int] | None:
+        given = next((op.attributes[name] for name in names if op.attributes.get(name)), None)
+        listed = [given] if isinstance(given, int) else given
+        return listed and (listed * len(kernel) if len(listed) == 1 else listed)
+
+    strides = per_axis("strides", "stride") or [1] * len(kernel)
+    dilations = per_axis("dilations", "dilation") or [1] * len(kernel)
+    yield from (("kernel_shape", list(kernel)), ("strides", list(strides)), ("dilations", list(dilations)))
+    mode = str(op.attributes.get("auto_pad") or op.attributes.get("padding")).upper()
+    if mode == "VALID":
+        yield "pads", [0] * 2 * len(kernel)
+    elif not mode.startswith("SAME"):
+        yield "pads", list(op.attributes.get("pads") or 2 * list(per_axis("padding") or [0] * len(kernel)))
+    elif known := [size for size in sizes if size is not None and None not in sizes]:
+        windows = zip(known, kernel, strides, dilations)
+        totals = [
+            max((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0) for size, taps, step, gap in windows
+        ]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        yield "pads", more + less if mode == "SAME_LOWER" else less + more
