@@ -42,7 +42,7 @@ def read(source: Source, options: ReadOptions) -> Graph:
         layouts = (import_module(f"graphstore.formats.{name}") for name in _LAYOUTS)
         layout = next((layout for layout in layouts if layout.recognises_document(document)), None)
         is_config = name.lower() == CONFIG and layout in (None, llm)
-        if is_config and (graph := checkpoint.read_with_config(source, document, options)):
+        if is_config and (graph := checkpoint.read_folder(source, document, options)):
             return graph
         if layout:
             return layout.read_document(document, options)

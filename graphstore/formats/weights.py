@@ -67,3 +67,8 @@ def is_narrow(dtype: str | None) -> bool:
     """It has at most 8 bits for each value, as quantised weights do."""
     bits = DTYPES[dtype].block_bits if dtype else None
     return dtype is not None and bits is not None and bits <= 8 * DTYPES[dtype].block_elements
+
+
+def is_in_tower(tensor: Tensor) -> bool:
+    """It is a weight of a vision tower that no node reads. The quantisers of language models leave those alone."""
+    return bool(tensor.metadata and tensor.metadata.get("is_tower"))

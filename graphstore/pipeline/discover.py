@@ -9,9 +9,11 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from graphstore.formats.checkpoint.files import entry_for, files_of_config
+from graphstore.errors import ModelError
+from graphstore.formats.checkpoint.files import Folder
+from graphstore.formats.checkpoint.side_files import MODULES, module_folders
 from graphstore.formats.hub_address import canonical_address, is_remote
-from graphstore.formats.source import CONFIG, SPLIT_PART, names_in
+from graphstore.formats.source import CONFIG, SPLIT_PART, LocalFile, names_in
 
 _SAYS_NOTHING = re.compile(
     r"(diffusion_pytorch_)?model|config|graph|onnx|gguf|export(ed)?|snapshots|\d{1,2}|[0-9a-f]{40}", re.IGNORECASE
@@ -36,16 +38,16 @@ class Candidate(NamedTuple):
 
 def find_candidates(paths: Iterable[str | os.PathLike[str]]) -> list[Candidate]:
     found: dict[str, Candidate] = {}
-    listed = cache(names_in)
+    folders = cache(lambda path: Folder(LocalFile(os.path.join(path, CONFIG))))
     for given in (os.fspath(path) for path in paths):
         for candidate in [Candidate(canonical_address(given), True)] if is_remote(given) else _local(given):
-            folder, name = os.path.split(candidate.location)
+            path, name = os.path.split(candidate.location)
             if ".safetensors" in name and not (is_remote(given) or candidate.failure or candidate.passed_over):
-                entry = entry_for(name, names := listed(folder))
+                entry = folders(path).entry_for(name)
                 if entry != name and not candidate.is_named:
                     continue  # the walk meets that file too
-                candidate = candidate._replace(location=os.path.join(folder, entry))
-                if not candidate.is_named and CONFIG in names and files_of_config(names):
+                candidate = candidate._replace(location=os.path.join(path, entry))
+                if not candidate.is_named and folders(path).of_config:
                     candidate = candidate._replace(passed_over="further weights of the model beside it")
             first_part = SPLIT_PART.sub("-00001-of-", candidate.location)
             if first_part != candidate.location and (is_remote(given) or os.path.isfile(first_part)):
@@ -119,6 +121,11 @@ def _files_below(root: str, errors: list[OSError]) -> Iterator[str]:
             with suppress(OSError, ValueError):
                 current = Path(real).with_name("refs").joinpath("main").read_text("utf-8").strip()
                 subfolders.sort(key=lambda revision: revision != current)
+        if MODULES in names and CONFIG in names and not _has_export(Path(real)):
+            # They are read with the config, which also says what is wrong with the list.
+            with suppress(ModelError, OSError):
+                parts = module_folders(LocalFile(os.path.join(real, CONFIG)))
+                subfolders[:] = [name for name in subfolders if name not in parts]
         yield from (os.path.join(real, name) for name in sorted(names) if name[0] != ".")
 
 

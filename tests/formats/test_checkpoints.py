@@ -50,7 +50,7 @@ LAYOUTS = {
     ),
     "int8": ("int8", {}, lambda n, k: {"weight": ("I8", n, k), "SCB": ("F32", n), "weight_format": ("U8",)}),
     "packed": (
-        "uint4", {"config_groups": {"group_0": {"weights": {"num_bits": 4}}}},
+        "uint4", {"config_groups": {"group_0": {"weights": {"num_bits": 4}}}, "format": "pack-quantized"},
         lambda n, k: {"weight_packed": ("I32", n, k // 8), "weight_scale": ("BF16", n, 2), "weight_shape": ("I64", 2)},
     ),
     "nvfp4": (

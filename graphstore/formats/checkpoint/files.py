@@ -4,7 +4,8 @@ import io
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -64,20 +65,64 @@ def _grouped(names: tuple[str, ...]) -> dict[str, list[str]]:
     return found
 
 
-def files_of_config(names: Sequence[str]) -> list[str]:
-    """The checkpoint that a config.json describes: the one that transformers loads, or the only one."""
+def files_of_config(names: Sequence[str], stated: str | None = None) -> list[str]:
+    """The checkpoint that a config.json describes: the one that it states, that transformers loads, or the only one."""
+    if stated:
+        return [stated]
     found = {stem: files for stem, files in checkpoints_among(names).items() if "adapter" not in stem}
     usual = found.get("model") or found.get("diffusion_pytorch_model")
-    return usual or (next(iter(found.values())) if len(found) == 1 else [])
+    # An index stands for its shards, whatever they are called.
+    lone = [files for files in found.values() if files[0].endswith(".json")] or list(found.values())
+    return usual or (lone[0] if len(lone) == 1 else [])
 
 
 def files_with(name: str, names: Sequence[str]) -> list[str]:
     return next((files for files in checkpoints_among(names).values() if name in files), [name])
 
 
-def entry_for(name: str, names: Sequence[str]) -> str:
-    """The file that stands for the whole model of which this one is a part."""
-    return CONFIG if CONFIG in names and name in files_of_config(names) else files_with(name, names)[0]
+class Folder:
+    """Which model each checkpoint file in a folder is a part of."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.names = source, source.neighbours()
+
+    @cached_property
+    def of_config(self) -> list[str]:
+        """Empty if there is no config."""
+        if CONFIG not in self.names or (config := self._source.beside(CONFIG)) is None:
+            return []
+        # What is wrong with a file is said when it is read as a model.
+        with suppress(ModelError, OSError):
+            return files_of_config(self.names, stated_weights(read_json(config)))
+        return files_of_config(self.names)
+
+    @cached_property
+    def _index_of(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for first, *_ in checkpoints_among(self.names).values():
+            with suppress(ModelError, OSError):
+                if first.endswith(".json") and (index := self._source.beside(first)):
+                    found |= dict.fromkeys(_shards_in(index), first)
+        return found
+
+    def entry_for(self, name: str) -> str:
+        """The file that stands for the whole model of which this one is a part."""
+        first = files_with(name, self.names)[0]
+        if not first.endswith(".json"):
+            first = self._index_of.get(name, first)
+        return CONFIG if name in self.of_config or first in self.of_config else first
+
+
+def stated_weights(config: Field) -> str | None:
+    return config.get("transformers_weights").optional_text()
+
+
+def read_json(source: Source) -> Field:
+    name = file_name(source).name
+    with source.open() as stream:
+        check_limit(stream.seek(0, io.SEEK_END), MAX_CHECKPOINT_HEADER_BYTES, f"bytes in {name}")
+        stream.seek(0)
+        return parse_json(stream.read(), name)
 
 
 def read_checkpoint(source: Source, files: list[str]) -> Checkpoint:
@@ -116,11 +161,7 @@ def read_checkpoint(source: Source, files: list[str]) -> Checkpoint:
 
 
 def _shards_in(index: Source) -> list[str]:
-    with index.open() as stream:
-        check_limit(stream.seek(0, io.SEEK_END), MAX_CHECKPOINT_HEADER_BYTES, "bytes in a shard index")
-        stream.seek(0)
-        document = parse_json(stream.read(), file_name(index).name)
-    shards = {shard.text(): shard for shard in document["weight_map"].entries().values()}
+    shards = {shard.text(): shard for shard in read_json(index)["weight_map"].entries().values()}
     for name, shard in shards.items():
         if re.search(r"^[/\\]|^\w+:|(^|[/\\])\.\.([/\\]|$)", name):
             raise shard.error(f"is {name!r}, which leads outside the index's folder", "Shards must lie beside it")

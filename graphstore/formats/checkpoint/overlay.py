@@ -3,13 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from graphstore.errors import ModelError, some_names
 from graphstore.formats.checkpoint.packing import Weight
-from graphstore.formats.weights import add_unused, elements_in
+from graphstore.formats.weights import add_unused, elements_in, is_in_tower, is_narrow
 from graphstore.ir.dims import shape_text
 from graphstore.ir.dtypes import bytes_for
 from graphstore.ir.graph import Graph, Tensor
+from graphstore.metrics import exact_sum
 
 # From a checkpoint's names to a module's. Several pieces may make one weight, as experts make a stack.
 _RENAMED = tuple(
@@ -18,24 +20,29 @@ _RENAMED = tuple(
         r"\.gamma$": ".weight",
         r"\.beta$": ".bias",
         r"\.block_sparse_moe\.": ".mlp.",
-        r"\.(experts(\.\d+)?|switch_mlp)\.(gate_proj|up_proj|w1|w3)\.weight$": ".experts.gate_up_proj",
-        r"\.(experts(\.\d+)?|switch_mlp)\.(down_proj|w2)\.weight$": ".experts.down_proj",
+        r"\.(experts(\.\d+)?|switch_mlp)\.(gate_proj|up_proj|w1|w3|fc1)\.weight$": ".experts.gate_up_proj",
+        r"\.experts\.up_proj$": ".experts.gate_up_proj",
+        r"\.(embed_q|unembed_out)\.weight$": ".kv_b_proj.weight",
+        r"\.(experts(\.\d+)?|switch_mlp)\.(down_proj|w2|fc2)\.weight$": ".experts.down_proj",
         r"\.experts(\.\d+)?\.(gate|up)_proj\.bias$": ".experts.gate_up_proj_bias",
         r"\.experts(\.\d+)?\.down_proj\.bias$": ".experts.down_proj_bias",
         r"\.([qk]_layernorm)\.norms\.\d+\.": r".\1.",
     }.items()
 )
 # A model with a head holds its body under one of these, and a multimodal one its language model.
-_PREFIX = re.compile(r"^((model|language_model|transformer|bert)\.)+")
+_PREFIX = re.compile(r"^((model|language_model|transformer|bert|backbone)\.)+")
 _NUMBER = re.compile(r"\.(\d+)\.")
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"embed|shared|wte|lm_head")
+_TOWER = re.compile(r"(^|\.)(visual|vision_tower|mm_projector)\.")
 _CACHE_SCALE = re.compile(r"\.([kv]|kv)_(scale|zero_point)$")
 
 
 def lay_over(graph: Graph, weights: dict[str, Weight], rename: Callable[[str], str] | None = None) -> None:
     """`rename` is transformers' own mapping of names, for a graph that was traced."""
-    stored = [tensor for tensor in graph.tensors if tensor.is_stored and tensor.declared_role != "constant"]
+    weights = _without_tower(graph, weights)
+    stored = [tensor for tensor in graph.tensors if not is_in_tower(tensor)]
+    stored = [tensor for tensor in stored if tensor.is_stored and tensor.declared_role != "constant"]
     wanted, left = {tensor.name: tensor for tensor in stored}, dict(weights)
 
     def match(key_of_saved: Callable[[str], str], key_of_wanted: Callable[[str], str]) -> None:
@@ -59,8 +66,9 @@ def lay_over(graph: Graph, weights: dict[str, Weight], rename: Callable[[str], s
     by_name = {_usual_name(name): weight for name, weight in left.items()}
     for name, tensor in wanted.items():
         if weight := by_name.get(_usual_name(name)):
+            packed = f" of packed {weight.packing.bits}-bit values" if weight.packing else ""
             raise ModelError(
-                f"its tensor {weight.name!r} is {shape_text(weight.values.shape)}, but its config calls for "
+                f"its tensor {weight.name!r} is {shape_text(weight.values.shape)}{packed}, but its config calls for "
                 f"{shape_text(tensor.declared_shape)}. Put the checkpoint's own config.json beside it"
             )
         tensor.stored_bytes = 0
@@ -74,6 +82,17 @@ def lay_over(graph: Graph, weights: dict[str, Weight], rename: Callable[[str], s
         tensor.declared_role = "quantization"
         graph.add_tensor(tensor)
     add_unused(graph, [tensor for tensor in idle if tensor.declared_role != "quantization"])
+
+
+def _without_tower(graph: Graph, weights: dict[str, Weight]) -> dict[str, Weight]:
+    """No node reads a built-in model's vision tower, so the checkpoint's own tensors take its place."""
+    if not any(map(is_in_tower, graph.tensors)):
+        return weights
+    # They are the last tensors, so no other one moves.
+    graph.tensors = [tensor for tensor in graph.tensors if not is_in_tower(tensor)]
+    saved = {name: weight for name, weight in weights.items() if _TOWER.search(name) and not weight.is_packed}
+    graph.tensors += [replace(as_saved(weight), metadata={"is_tower": True}) for weight in saved.values()]
+    return {name: weight for name, weight in weights.items() if name not in saved}
 
 
 def as_saved(weight: Weight) -> Tensor:
@@ -90,15 +109,19 @@ def _usual_name(name: str) -> str:
 
 
 def _fits(tensor: Tensor, pieces: list[Weight]) -> bool:
-    if any(piece.is_packed for piece in pieces):
-        return 0 < sum(piece.values.bytes for piece in pieces) <= 4 * elements_in(tensor)
-    return sum(piece.values.elements for piece in pieces) == elements_in(tensor)
+    wanted, saved = elements_in(tensor), exact_sum(piece.elements for piece in pieces)
+    if saved is None:
+        # In a layout that is not known, all that can be said is that a value has from 1 to 8 bits.
+        return wanted // 8 <= sum(piece.values.bytes for piece in pieces) <= wanted
+    return wanted <= saved <= wanted + sum(piece.padding for piece in pieces)
 
 
 def _store(tensor: Tensor, pieces: list[Weight]) -> None:
     elements, size = elements_in(tensor), sum(piece.bytes for piece in pieces)
     tensor.dtype = pieces[0].dtype_at(8 * sum(piece.values.bytes for piece in pieces) / (elements or 1))
     tensor.stored_bytes = None if size == bytes_for(tensor.dtype, elements) else size
+    if tensor.metadata and not pieces[0].is_packed and not is_narrow(tensor.dtype):
+        tensor.metadata = None  # what its config's scheme said of it does not hold
     if pieces[0].name != tensor.name:
         tensor.metadata = {**(tensor.metadata or {}), "checkpoint": some_names([piece.name for piece in pieces])}
     # What the checkpoint holds counts in weight_bytes, though it is no parameter.

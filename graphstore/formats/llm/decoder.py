@@ -13,6 +13,7 @@ def build_decoder(parts: Parts) -> None:
     if s.learns_positions:
         _, positions = parts.look_up("position_embd", "position_ids", s.max_position_embeddings)
         x = parts.same_shape("Add", "", [x, positions], "add_positions")
+    x = parts.drop("", x, s.embd_pdrop)
     for layer in parts.layers():
         x = _layer(parts, x, layer)
     x = parts.norm("output_norm", x)
@@ -37,6 +38,7 @@ def _layer(parts: Parts, x: int, layer: int) -> int:
             result = parts.norm(post_norm, result)
         if s.has_multipliers:
             result = parts.same_shape("Mul", "", [result], f"scale_{block}")
+        result = parts.drop("", result, s.resid_pdrop, f"dropout_{block}")
         return parts.same_shape("Add", "", [stream, result], f"add_{block}")
 
     normed = x

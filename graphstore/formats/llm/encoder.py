@@ -14,10 +14,12 @@ def build_encoder(parts: Parts) -> None:
     ):
         if rows:
             x = parts.same_shape("Add", "embeddings", [x, parts.look_up(part, name, rows)[1]], f"add_{part}")
-    x = parts.norm("token_embd_norm", x)
+    x = parts.drop("embeddings", parts.norm("token_embd_norm", x), s.hidden_dropout_prob)
     for _ in parts.layers():
-        x = parts.norm("attn_output_norm", parts.same_shape("Add", "", [x, attention(parts, x)], "add_attention"))
+        mixed = parts.drop("", attention(parts, x), s.hidden_dropout_prob, "dropout_attention")
+        x = parts.norm("attn_output_norm", parts.same_shape("Add", "", [x, mixed], "add_attention"))
         fed = feed_forward(parts, x, parts.settings.intermediate_size)
+        fed = parts.drop("", fed, s.hidden_dropout_prob, "dropout_mlp")
         x = parts.norm("layer_output_norm", parts.same_shape("Add", "", [x, fed], "add_mlp"))
 
     if s.head in ("none", "pooler"):

@@ -142,7 +142,7 @@ FAMILIES = {
         "gemma3",
     ),
     "phi3": Family(
-        sizes(32064, 3072, 8192, 32, 32, 4096, sliding_window=None, partial_rotary_factor=1.0),
+        sizes(32064, 3072, 8192, 32, 32, 4096, sliding_window=None, partial_rotary_factor=1.0, resid_pdrop=0.0),
         {"fuses_qkv": True, "fuses_gate": True},
         paths={"ffn_up": "mlp.gate_up_proj"},
         gguf="phi3",
@@ -157,7 +157,7 @@ FAMILIES = {
     ),
     "gpt2": Family(
         sizes(50257, 768, None, 12, 12, 1024, hidden_act="gelu_new", tie_word_embeddings=True)
-        | {"add_cross_attention": False},
+        | {"add_cross_attention": False, "embd_pdrop": 0.1, "resid_pdrop": 0.1},
         dict.fromkeys(["uses_layer_norm", "attention_bias", "mlp_bias", "fuses_qkv", "stores_transposed"], True)
         | {"is_gated": False, "partial_rotary_factor": 0, "head_dim": None, "num_key_value_heads": None}
         | {"learns_positions": True},
@@ -315,7 +315,8 @@ FAMILIES = {
     ),
     "bert": Family(
         sizes(30522, 768, 3072, 12, 12, 512, hidden_act="gelu", tie_word_embeddings=True, type_vocab_size=2)
-        | {"add_cross_attention": False, "is_decoder": False, "position_embedding_type": "absolute"},
+        | {"add_cross_attention": False, "is_decoder": False, "position_embedding_type": "absolute"}
+        | {"hidden_dropout_prob": 0.1},
         dict.fromkeys(["is_encoder", "uses_layer_norm", "attention_bias", "mlp_bias", "learns_positions"], True)
         | {"is_gated": False, "partial_rotary_factor": 0, "head_dim": None, "num_key_value_heads": None},
         paths=_BERT_PATHS,

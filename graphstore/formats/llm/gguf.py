@@ -85,7 +85,7 @@ def _built(header: Header, options: ReadOptions) -> Graph:
 
 
 def _tensor(name: str, stored: StoredTensor, role: Role) -> Tensor:
-    return Tensor(name, stored.dtype, stored.shape, is_stored=True, declared_role=role)
+    return Tensor(name, stored.dtype, stored.shape, is_stored=True, declared_role=role, stored_bytes=stored.extent)
 
 
 def _role_of(name: str) -> Role:
@@ -146,7 +146,7 @@ class _Weights:
         tensor.metadata = {"gguf": {name: piece.dtype for name, piece in pieces.items()}}
         dtypes = [piece.dtype for piece in values.values()]
         tensor.dtype = None if None in dtypes else dtypes[0]
-        if len({piece.dtype for piece in pieces.values()}) > 1 or len(values) < len(pieces):
+        if None in dtypes or len({piece.dtype for piece in pieces.values()}) > 1 or len(values) < len(pieces):
             tensor.stored_bytes = exact_sum(piece.bytes for piece in pieces.values())
         if tensor.declared_role == "buffer":
             tensor.declared_role = "table"

@@ -23,7 +23,7 @@ _TENSOR_TYPES = {
     11: "q3_k", 12: "q4_k", 13: "q5_k", 14: "q6_k", 15: "q8_k", 16: "iq2_xxs", 17: "iq2_xs", 18: "iq3_xxs",
     19: "iq1_s", 20: "iq4_nl", 21: "iq3_s", 22: "iq2_s", 23: "iq4_xs", 24: "int8", 25: "int16", 26: "int32",
     27: "int64", 28: "float64", 29: "iq1_m", 30: "bfloat16", 34: "tq1_0", 35: "tq2_0", 39: "mxfp4", 40: "nvfp4",
-    41: "q1_0",
+    41: "q1_0", 42: "q2_0",
 }  # fmt: skip
 
 
@@ -34,6 +34,8 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     # From the start of the data.
     offset: int
+    # For such a type: the bytes up to the next tensor, or to the end of the file.
+    extent: int | None = None
 
     @property
     def elements(self) -> int:
@@ -41,7 +43,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def bytes(self) -> int | None:
-        return bytes_for(self.dtype, self.elements)
+        return self.extent if self.dtype is None else bytes_for(self.dtype, self.elements)
 
 
 @dataclass(slots=True)
@@ -65,8 +67,20 @@ def read_header(stream: BinaryIO) -> Header:
     tensors = {reader.text(): reader.tensor() for _ in range(tensor_count)}
     alignment = Field(values, key="header").get("general.alignment", _DEFAULT_ALIGNMENT).integer(1)
     start = -(-reader.take(0) // alignment) * alignment
+    size = stream.seek(0, io.SEEK_END)
+    tensors = _with_extents(tensors, size - start)
     end = max((start + tensor.offset + (tensor.bytes or 0) for tensor in tensors.values()), default=0)
-    return Header(values, tensors, max(end - stream.seek(0, io.SEEK_END), 0))
+    return Header(values, tensors, max(end - size, 0))
+
+
+def _with_extents(tensors: dict[str, StoredTensor], data_bytes: int) -> dict[str, StoredTensor]:
+    """A tensor of a type that is not known lies between its offset and the next. It has at least a bit a value."""
+    offsets = sorted({tensor.offset for tensor in tensors.values()})
+    ends = dict(zip(offsets, [*offsets[1:], data_bytes]))
+    for name, tensor in tensors.items():
+        if tensor.dtype is None and 8 * (extent := ends[tensor.offset] - tensor.offset) >= tensor.elements:
+            tensors[name] = tensor._replace(extent=extent)
+    return tensors
 
 
 class _Reader:

@@ -133,6 +133,10 @@ class Parts:
                 return self.same_shape(op_type, part, [x], "act_fn")
         raise UnsupportedConfigError(f"the activation {name!r} is not built in")
 
+    def drop(self, part: str, x: int, probability: float, label: str = "dropout") -> int:
+        """It is a view, until the model is trained."""
+        return self.same_shape("Dropout", part, [x], label, p=probability) if probability else x
+
     def look_up(self, part: str, input_name: str, rows: int) -> tuple[int, int]:
         """A new input's table, and its rows."""
         width = self.settings.hidden_size

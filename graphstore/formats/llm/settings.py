@@ -48,6 +48,9 @@ class Settings:
     max_position_embeddings: int = 0
     use_bidirectional_attention: bool = False
     is_causal: bool = True
+    embd_pdrop: float = 0.0
+    resid_pdrop: float = 0.0
+    hidden_dropout_prob: float = 0.0
     rotary_dim: int = 0
     type_vocab_size: int = 0
     is_decoder: bool = False

@@ -37,7 +37,6 @@ class Layout(NamedTuple):
     extra_bytes: int = 0
     # None if it multiplies the activations as they come.
     input_dtype: str | None = None
-    has_input_scale: bool = False
 
 
 UNKNOWN = Layout(None)
@@ -77,7 +76,7 @@ def fp8(settings: Field, matrix: Matrix) -> Layout | None:
     if is_expert and settings.get("expert_dtype").value == "fp4":
         dtype, block = FP4, (1, _MX_GROUP)
     is_static = settings.get("activation_scheme", "dynamic").text().lower() == "static"
-    return Layout(dtype, block, matrix.scales(block) * scale_bytes + (4 if is_static else 0), FP8, is_static)
+    return Layout(dtype, block, matrix.scales(block) * scale_bytes + (4 if is_static else 0), FP8)
 
 
 def fbgemm_fp8(settings: Field, matrix: Matrix) -> Layout | None:
@@ -109,9 +108,9 @@ def modelopt(settings: Field, matrix: Matrix) -> Layout | None:
     algorithm = settings.get("quant_algo", "").text().upper()
     if algorithm == "NVFP4":
         block = (1, settings.get("group_size", _NV_GROUP).integer(1))
-        return Layout(FP4, block, matrix.scales(block) + 8 * matrix.parts, FP4, has_input_scale=True)
+        return Layout(FP4, block, matrix.scales(block) + 8 * matrix.parts, FP4)
     if algorithm == "FP8":
-        return Layout(FP8, (0, 0), 8 * matrix.parts, FP8, has_input_scale=True)
+        return Layout(FP8, (0, 0), 8 * matrix.parts, FP8)
     if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
         return fbgemm_fp8(settings, matrix)
     return UNKNOWN if algorithm else None
@@ -193,4 +192,4 @@ def _with_inputs(layout: Layout, inputs: Field, matrix: Matrix) -> Layout:
     else:
         stored = matrix.float_bytes if inputs.get("symmetric", True).flag() else matrix.float_bytes + 1
     extra = layout.extra_bytes + stored * matrix.parts
-    return layout._replace(extra_bytes=extra, input_dtype=number_type(inputs), has_input_scale=not dynamic)
+    return layout._replace(extra_bytes=extra, input_dtype=number_type(inputs))

@@ -113,7 +113,7 @@ class Scheme:
         for name, group in self.settings.get("config_groups", {}).entries().items():
             form = group.get("format", self.settings.get("format").value).value
             with_format = Field(group.value | {"format": form}, self.settings["config_groups"], name)
-            targets += [(_exact_entry(target), with_format) for target in group.get("targets", []).items()]
+            targets += [(_exact_entry(target), with_format) for target in group.get("targets", ["Linear"]).items()]
         return sorted(targets, key=lambda target: (target[0].text in _CLASSES, target[0].text.startswith("re:")))
 
     def is_exempt(self, names: list[str]) -> bool:

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Container, Iterator
-from dataclasses import replace
 from math import prod
 
 from graphstore.errors import some_names
 from graphstore.formats.fields import Field
 from graphstore.formats.quantization.layouts import FP8, Layout, Matrix, number_type
 from graphstore.formats.quantization.schemes import Scheme, scheme_of, spellings_of
-from graphstore.formats.weights import is_narrow, weights_used
-from graphstore.ir.dtypes import CODE_OF_DTYPE, bytes_for, find_dtype
+from graphstore.formats.weights import is_in_tower, is_narrow, weights_used
+from graphstore.ir.dtypes import bytes_for, find_dtype
 from graphstore.ir.graph import Graph, Node, Tensor, attributes_of
 from graphstore.ops.registry import traits_of
 
@@ -20,8 +19,6 @@ ASK_FOR_CHECKPOINT = "; ingest the checkpoint"
 _EMBEDDING = re.compile(r"(embed_tokens|embeddings|wte|wpe)$")
 # What checkpoints and MLX call the matrices in a stack of experts.
 _IN_A_STACK = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("down_proj", "w2")}
-# Servers absorb the matrix that expands a latent into the attention, in 16 bits.
-_ABSORBED = "kv_b_proj"
 
 
 def stated_dtype(config: Field) -> Field:
@@ -61,7 +58,7 @@ def store_weights(graph: Graph, config: Field, asked: str | None, projections: C
 def _quantize(graph: Graph, scheme: Scheme, projections: Container[int]) -> None:
     transposed = {weight for node, weight in weights_used(graph) if _takes_transposed(node)}
     for tensor_id, tensor in enumerate(graph.tensors):
-        if tensor.declared_role == "weight" and len(tensor.declared_shape or ()) > 1 and not _is_in_tower(tensor):
+        if tensor.declared_role == "weight" and len(tensor.declared_shape or ()) > 1 and not is_in_tower(tensor):
             matrix = _matrix_of(tensor, tensor_id in projections, tensor_id in transposed)
             if matrix and (layout := scheme.layout_of(_names_of(tensor), matrix)):
                 _lay_out(tensor, matrix, layout, tensor_id in transposed)
@@ -74,11 +71,6 @@ def _quantize(graph: Graph, scheme: Scheme, projections: Container[int]) -> None
 
 def _takes_transposed(node: Node) -> bool:
     return node.attributes.get("transB") == 0 or node.attributes.get("transposed") == 1
-
-
-def _is_in_tower(tensor: Tensor) -> bool:
-    """The quantisers of language models leave a vision tower alone."""
-    return bool(tensor.metadata and tensor.metadata.get("is_tower"))
 
 
 def _matrix_of(tensor: Tensor, is_projection: bool, is_transposed: bool) -> Matrix | None:
@@ -119,7 +111,7 @@ def _lay_out(tensor: Tensor, matrix: Matrix, layout: Layout, is_transposed: bool
     block = layout.block[::-1] if is_transposed else layout.block
     tensor.metadata = {**(tensor.metadata or {}), "block_shape": [*(1 for _ in experts), *block]}
     if layout.input_dtype:
-        tensor.metadata |= {"input_dtype": layout.input_dtype, "has_input_scale": layout.has_input_scale}
+        tensor.metadata["input_dtype"] = layout.input_dtype
 
 
 def _doubts(graph: Graph, scheme: Scheme) -> Iterator[str]:
@@ -135,40 +127,11 @@ def _doubts(graph: Graph, scheme: Scheme) -> Iterator[str]:
 
 
 def quantize_inputs(graph: Graph) -> Graph:
-    """Puts a quantising node before each product whose weight asks for one. Products of one input share it."""
-    made: dict[tuple[int, str], int] = {}
-    inserted: dict[int, Node] = {}
+    """Says on each product which type it brings its input to, where its weight's scheme asks for one."""
     for node, weight_id in weights_used(graph):
-        weight, source = graph.tensors[weight_id], node.inputs[0]
-        stated = weight.metadata or {}
-        dtype = stated.get("input_dtype")
+        weight = graph.tensors[weight_id]
+        dtype = (weight.metadata or {}).get("input_dtype")
         # A checkpoint may show that a weight is not quantised after all.
-        if dtype is None or source is None or not is_narrow(weight.dtype) or _ABSORBED in weight.name:
-            continue
-        if traits_of(node.costed_as).family != "matmul" or graph.tensors[source].dtype == dtype:
-            continue
-        if (source, dtype) not in made:
-            name = f"{node.name}.quantize_input"
-            made[source, dtype] = graph.add_tensor(Tensor(f"{name}:0", dtype, graph.tensors[source].declared_shape))
-            op_type = "QuantizeLinear" if stated.get("has_input_scale") else "DynamicQuantizeLinear"
-            attributes = attributes_of({"output_dtype": CODE_OF_DTYPE.get(dtype, 0)})
-            quantizer = Node(name, op_type, (source,), (made[source, dtype],), attributes, module=node.module)
-            inserted[id(node)] = replace(quantizer, parent=node.parent, branch=node.branch)
-        node.inputs = (made[source, dtype], *node.inputs[1:])
-    if inserted:
-        _insert_before(graph, inserted)
+        if dtype and is_narrow(weight.dtype) and traits_of(node.costed_as).family == "matmul":
+            node.attributes = attributes_of(node.attributes | {"input_dtype": dtype})
     return graph
-
-
-def _insert_before(graph: Graph, inserted: dict[int, Node]) -> None:
-    nodes: list[Node] = []
-    places = []
-    for node in graph.nodes:
-        if id(node) in inserted:
-            nodes.append(inserted[id(node)])
-        places.append(len(nodes))
-        nodes.append(node)
-    for node in nodes:
-        if node.parent is not None:
-            node.parent = places[node.parent]
-    graph.nodes = nodes

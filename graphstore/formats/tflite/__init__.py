@@ -19,7 +19,9 @@ def read(source: Source, options: ReadOptions) -> Graph:
     with source.open() as stream:
         data = _contents(stream)
     try:
-        return convert_model(Flatbuffer(data))
+        graph = convert_model(Flatbuffer(data))
+        graph.metadata["file_bytes"] = len(data)
+        return graph
     except DamagedError as error:
         cause = str(error)
     except (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

@@ -6,7 +6,9 @@ from typing import Any
 
 import tflite
 
+from graphstore.analysis.program import keep_program
 from graphstore.formats.tflite.flatbuffer import DamagedError, Flatbuffer, names_of
+from graphstore.formats.tflite.layout import program_of
 from graphstore.formats.tflite.operators import OPERAND_ORDER, SAME_AS, attributes_for, custom_options
 from graphstore.ir.graph import Body, Graph, Node, Tensor, attributes_of, qualified
 from graphstore.limits import MAX_NESTING, MAX_NODES, check_limit
@@ -36,7 +38,9 @@ class _Scope:
 
 
 def convert_model(file: Flatbuffer) -> Graph:
-    return _Converter(file).graph
+    converter = _Converter(file)
+    keep_program(converter.graph, program_of(file, converter.op_types, converter.tensor_ids))
+    return converter.graph
 
 
 class _Converter:
@@ -51,6 +55,8 @@ class _Converter:
         self.shared: dict[Any, int] = {}
         self.handles: dict[int | None, int] = {}
         self.initialized: set[int] = set()
+        # The `ids` of the first use of each subgraph.
+        self.tensor_ids: dict[int, dict[int, int]] = {}
 
         signatures = {s.SubgraphIndex(): file.text(s.SignatureKey()) for s in file.tables(model, "SignatureDefs")}
         self.graph.metadata["tflite"] = {"subgraphs": len(self.subgraphs), "signatures": list(signatures.values())}
@@ -119,6 +125,7 @@ class _Converter:
     def add_nodes(self, scope: _Scope) -> tuple[list[int], list[int]]:
         """The subgraph's outputs, and the ids of its own nodes."""
         subgraph, node_ids = self.subgraph(scope.index), []
+        self.tensor_ids.setdefault(scope.index, scope.ids)
         first, written = len(self.graph.tensors), set()
         for position, operator in enumerate(self.file.tables(subgraph, "Operators")):
             check_limit(len(self.graph.nodes), MAX_NODES, "nodes")

@@ -13,6 +13,7 @@ from graphstore.analysis.results import Sizes
 from graphstore.errors import ModelError, missing_extra
 from graphstore.formats.fields import Field
 from graphstore.formats.quantization.storage import quantize_inputs
+from graphstore.formats.sentence import SENTENCE_MODULES, add_sentence_modules
 from graphstore.formats.source import ReadOptions
 from graphstore.ir.dims import size_of
 from graphstore.ir.graph import Graph
@@ -63,6 +64,7 @@ def retraced(graph: Graph, sizes: Sizes) -> Graph:
     except ModelError as error:
         message = f"its trace holds only where {broken.expression}, and it cannot be traced again: {error}"
         return replace(graph, conditions=[c._replace(message=message) if c is broken else c for c in graph.conditions])
+    add_sentence_modules(fresh, graph.metadata.get(SENTENCE_MODULES, []))
     _keep_storage(graph, fresh)
     quantize_inputs(fresh)
     fresh.assumptions += graph.metadata.get("checkpoint", {}).get("assumptions", [])
