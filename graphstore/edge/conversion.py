@@ -5,7 +5,7 @@ from collections import defaultdict
 from graphstore.analysis.program import Operator, Program, ProgramTensor, Storage, Subgraph
 from graphstore.analysis.results import Analysis
 from graphstore.edge.micro_kernels import UnknownArenaError
-from graphstore.ir.graph import VIEW, Node
+from graphstore.ir.graph import Node
 
 # TFLite's operator for each shared one. Where a converter makes several, it is the one that needs the most.
 _PAIRS = """
@@ -23,6 +23,7 @@ _PAIRS = """
     Tanh=TANH Transpose=TRANSPOSE Unsqueeze=RESHAPE Where=SELECT_V2
 """
 _TFLITE_NAMES = dict(pair.split("=") for pair in _PAIRS.split())
+_ABSORBED = ("Relu", "Clip", "BatchNormalization", "QuantizeLinear", "DequantizeLinear")
 _WEIGHTED = ("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 # A converter writes these in the types that TFLite computes in.
 _CONVERTED_DTYPES = {"uint8": "int8", "int64": "int32"}
@@ -81,7 +82,9 @@ class _Converter:
 
     def kernels(self) -> list[list[int]]:
         """The nodes of each, in the order in which the kernels end."""
-        kernels: dict[int | tuple[int], list[int]] = {}
+        kernels: dict[tuple[int | None, int], list[int]] = {}
+        # For each kernel of a fused model: its last node that is an operator of its own in TFLite.
+        leaders: dict[int | None, int] = {}
         for node_id in self.analysis.topology.order:
             node, rule = self.graph.nodes[node_id], self.analysis.structure.rules[node_id]
             if node.bodies:
@@ -89,10 +92,18 @@ class _Converter:
             if self.analysis.costs.is_folded[node_id] and node.domain != "tflite":
                 self.folded.update(t for t in node.outputs if t is not None)
             elif not rule.is_source:
-                is_alone = node.kernel is None or rule.is_view or VIEW in node.attributes
-                key = (node_id,) if is_alone or node.kernel is None else node.kernel
+                key = node.kernel, leaders.setdefault(node.kernel, node_id)
+                is_taken = any(not self.is_absorbed(member) for member in kernels.get(key, ()))
+                if node.kernel is None or (is_taken and not self.is_absorbed(node_id)):
+                    key = node.kernel, node_id
+                    leaders[node.kernel] = node_id
                 kernels[key] = [*kernels.pop(key, []), node_id]
         return list(kernels.values())
+
+    def is_absorbed(self, node_id: int) -> bool:
+        """TFLite fuses less than other runtimes do: an activation, a constant scale or shift, and quantisation."""
+        op, inputs = self.analysis.structure.rules[node_id].op, self.graph.nodes[node_id].inputs
+        return op in _ABSORBED or (op in ("Add", "Mul") and not self.folded.isdisjoint(inputs))
 
     def number(self, tensor_id: int | None) -> int:
         if tensor_id is None:
@@ -115,7 +126,7 @@ class _Converter:
 
     def operator(self, members: list[int]) -> Operator | None:
         rules, nodes = self.analysis.structure.rules, [self.graph.nodes[member] for member in members]
-        leader = max(members, key=lambda member: (rules[member].layers, rules[member].family != "quantization"))
+        leader = max(members, key=lambda member: not self.is_absorbed(member))
         node, op = self.graph.nodes[leader], rules[leader].op
         if op in ("Identity", "Dropout") and node.op_type != "VAR_HANDLE" and node.outputs[0] is not None:
             self.numbers[node.outputs[0]] = self.number(node.inputs[0])

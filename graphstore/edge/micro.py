@@ -16,6 +16,7 @@ from graphstore.edge.micro_kernels import (
     Call,
     Kernel,
     UnknownArenaError,
+    described_operands,
     kernel_for,
 )
 from graphstore.limits import MAX_NESTING
@@ -53,10 +54,15 @@ class Allocation:
             self.first = scope
 
 
+class Scope(NamedTuple):
+    operator: str
+    # Its place in a run. A subgraph that runs only once lies within one step.
+    step: int
+
+
 class MicroArena(NamedTuple):
     allocations: list[Allocation]
-    # The operator that runs in each scope.
-    operators: list[str]
+    scopes: list[Scope]
     head_bytes: int
     # The least in which the model loads.
     arena_bytes: int
@@ -79,7 +85,7 @@ def allocate(program: Program, alignment: int = ALIGNMENT) -> MicroArena:
     loading_bytes = tail.load(len(allocations))
     least = aligned(max(head_bytes + tail.bytes, loading_bytes), ALIGNMENT)
     better = min(head_bytes, head.best_bytes(alignment))
-    return MicroArena(allocations, head.operators, head_bytes, least, tail.state_bytes, better)
+    return MicroArena(allocations, head.scopes, head_bytes, least, tail.state_bytes, better)
 
 
 def _call(subgraph: Subgraph, operator: Operator) -> Call:
@@ -119,13 +125,13 @@ class _Head:
             for subgraph in program
         ]
         self.scratch = [[[Allocation(None, size) for size in kernel_for(c).scratch(c)] for c in each] for each in calls]
-        self.operators = ["the inputs"]
-        self._walk(0, depth=0)
+        self.scopes = [Scope("", _NEVER)]
+        self._walk(0, depth=0, stride=1)
         self._share_npu_scratch()
 
     @property
     def scope(self) -> int:
-        return len(self.operators) - 1
+        return len(self.scopes) - 1
 
     def allocations(self) -> list[Allocation]:
         tensors = [each for subgraph in self.tensors for each in subgraph.values()]
@@ -139,20 +145,22 @@ class _Head:
             allocation.write(self.scope)
             allocation.last = self.scope
 
-    def _walk(self, index: int, depth: int) -> None:
+    def _walk(self, index: int, depth: int, stride: int) -> None:
         subgraph = self.program[index]
         self._touch(self._among(index, subgraph.inputs))
         for position, operator in enumerate(subgraph.operators):
             if self.scope > MAX_STEPS:
                 raise UnknownArenaError(f"it has more than {MAX_STEPS:,} operators, the limit for a TFLite Micro plan")
-            self.operators.append(f"{operator.name}_{position}")
+            name = f"{operator.name}_{position}"
+            self.scopes.append(Scope(name, self.scopes[-1].step + stride))
             written = self._among(index, operator.outputs) + self.scratch[index][position]
             self._touch(written)
             for called in (operator.options.get(option) for option in _CALLS.get(operator.name, ())):
                 if called not in range(len(self.program)) or depth >= MAX_NESTING:
                     raise UnknownArenaError(f"a {operator.name} calls itself, or a subgraph that is missing")
-                self.operators.append(f"{operator.name}_{position}")
-                self._walk(called, depth + 1)
+                inner_stride = 0 if operator.name == "CALL_ONCE" else stride
+                self.scopes.append(Scope(name, self.scopes[-1].step + inner_stride))
+                self._walk(called, depth + 1, inner_stride)
             for allocation in self._among(index, operator.inputs) + written:
                 allocation.last = self.scope
         self._touch(self._among(index, subgraph.outputs))
@@ -244,9 +252,7 @@ class _Tail:
             for size in kernel.persistent(call):
                 self._take(size)
             self.scratch_count += len(kernel.scratch(call))
-            described = sum(_description_bytes(each) for each in call.inputs + call.outputs if each is not None)
-            # Those with few operands may ask for each one's description twice.
-            yield self._held() + described * (2 if len(call.inputs) <= 4 else 1)
+            yield self._held() + sum(map(_description_bytes, described_operands(call)))
 
 
 def _variable_name(call: Call) -> str:

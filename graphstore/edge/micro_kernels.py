@@ -92,9 +92,10 @@ def _unpacked_weights(call: Call) -> list[int]:
 
 
 def _hybrid(call: Call) -> str | None:
-    if call.is_quantized == (call.input(1).dtype == "float32") or call.input(1).dtype == "float16":
-        return f"with {call.input(1).dtype} weights and {call.output.dtype} activations"
-    return None
+    weights, activations = call.input(1).dtype, call.output.dtype
+    if weights == activations or (weights, activations) in (("int4", "int8"), ("int8", "int16"), ("int8", "int32")):
+        return None
+    return f"with {weights} weights and {activations} activations"
 
 
 def _transposed_scratch(call: Call) -> list[int]:
@@ -220,7 +221,7 @@ _add("CAST", "f 8 16 32 u32 b", 8, refusal=_cast_target)
 _add("RESHAPE SQUEEZE", "", 36)
 _add("EXPAND_DIMS", "f 8 16", constants=(1,))
 _add("TRANSPOSE", "f 8 16", constants=(1,))
-_add("CONCATENATION", "f 8 16 32 64 b", 8)
+_add("CONCATENATION", "f 8 16 32 64 b", 8, 80)
 _add("PACK", "f 8 16 32 64", 8)
 _add("UNPACK", "f 8 16 32", 8)
 _add("SPLIT", "f 8 16 32", 4, is_typed_by_output=True)
@@ -229,7 +230,7 @@ _add("SLICE", "f 8 16 32 b")
 _add("STRIDED_SLICE", "f 8 16 32 b", 24, 84)
 _add("PAD PADV2", "f 8 16 32", 0, 56, constants=(1,))
 _add("MIRROR_PAD", "f 8", 4, 20, scratch=lambda call: [4 * len(call.input(0).shape)] * 2)
-_add("REVERSE_V2", "f 8 16 32 u8")
+_add("REVERSE_V2", "f 8 16 32 64 u8 b")
 _add("GATHER", "f 8", 8, persistent=_output_shape)
 _add("GATHER_ND", "f 8", persistent=_output_shape)
 _add("EMBEDDING_LOOKUP", "f 8", persistent=lambda call: [*_output_shape(call), 16], is_typed_by_output=True)
@@ -247,7 +248,8 @@ _add("ZEROS_LIKE", "f 8 32 64")
 _add("IF WHILE", "", 8, 8)
 _add("CALL_ONCE", "", 4, 8)
 _add("VAR_HANDLE", "", 16, 4)
-_add("READ_VARIABLE ASSIGN_VARIABLE", "")
+_add("READ_VARIABLE", "")
+_add("ASSIGN_VARIABLE", "", 0, 4)
 _add("TFLite_Detection_PostProcess", "f", 0, 112, scratch=_detection_scratch)
 # The driver's two lists of base addresses are scratch to the interpreter. Counting them here leaves the plan as Vela's.
 _add(ETHOS_U, "", 0, 12, persistent=lambda call: [POINTER_BYTES * len(call.inputs + call.outputs)] * 2)
@@ -270,3 +272,13 @@ def kernel_for(call: Call) -> Kernel:
     if refusal := kernel.refusal(call):
         raise UnknownArenaError(f"TFLite Micro does not run {call.name} {refusal}")
     return kernel
+
+
+def described_operands(call: Call) -> list[ProgramTensor]:
+    """A kernel that is being prepared asks for descriptions of these, and each one takes room until it is done."""
+    operands = call.inputs + call.outputs
+    if call.name in ("SPLIT", "SPLIT_V", "PACK", "UNPACK"):
+        operands = call.inputs[:1]
+    elif call.name.endswith(("CONV", "CONV_2D")) or call.name.startswith(("MEAN", "SUM", "REDUCE_", "TANH")):
+        operands += call.inputs[:2] + call.outputs
+    return [operand for operand in operands if operand is not None]

@@ -131,7 +131,7 @@ def _ideal_of(analysis: Analysis, alignment: int) -> Arena:
 def _micro_arena(analysis: Analysis, alignment: int) -> Arena:
     alignment, kept = lcm(alignment, micro.ALIGNMENT), kept_program(analysis.graph)
     found = micro.allocate(at_costed_sizes(kept, analysis) if kept else converted(analysis), alignment)
-    placed = [_placed(analysis, allocation, found.operators) for allocation in found.allocations]
+    placed = [_placed(analysis, allocation, found.scopes) for allocation in found.allocations]
     return Arena(
         runtime="tflm",
         alignment=alignment,
@@ -145,12 +145,12 @@ def _micro_arena(analysis: Analysis, alignment: int) -> Arena:
     )
 
 
-def _placed(analysis: Analysis, allocation: micro.Allocation, operators: list[str]) -> Placed:
-    # The first operator runs in scope 1. What nothing reads is live only before that, at step -1.
-    last = max(allocation.last - 1, -1)
-    where = allocation.bytes, min(max(allocation.first - 1, 0), last), last, allocation.offset or 0
+def _placed(analysis: Analysis, allocation: micro.Allocation, scopes: list[micro.Scope]) -> Placed:
+    # What nothing reads is live only before the first operator, at step -1.
+    first, last = scopes[max(allocation.first, 0)], scopes[max(allocation.last, 0)]
+    where = allocation.bytes, min(max(first.step, 0), last.step), last.step, allocation.offset or 0
     if allocation.tensor is None:
-        return Placed(None, f"{operators[allocation.first]} scratch", "scratch", None, *where)
+        return Placed(None, f"{first.operator} scratch", "scratch", None, *where)
     tensor_id, shape = allocation.tensor.tensor_id, allocation.tensor.shape
     if tensor_id is None:
         return Placed(None, "(unnamed)", "activation", shape, *where)
