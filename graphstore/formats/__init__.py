@@ -37,12 +37,25 @@ _PICKLE = (
     "a PyTorch checkpoint, which is a pickle and is never opened. "
     "Export the model with torch.export.save (.pt2) or torch.onnx.export, and ingest that"
 )
+_KERAS = 'a Keras model. Load it, and write it with model.export("model.onnx", format="onnx") or convert it to TFLite'
+# For a file that no reader takes, and whose first bytes do not tell what it is.
+_ADVICE_BY_SUFFIX = {
+    ".keras": _KERAS,
+    ".pb": "a TensorFlow SavedModel or frozen graph, by its name. Convert it to TFLite, or to ONNX with tf2onnx",
+    ".pdmodel": "a PaddlePaddle model, by its name. Convert it to ONNX with paddle2onnx",
+    ".engine": "a TensorRT engine, by its name. Ingest the .onnx that it was built from",
+}
 _SIGNATURES = (
     (
         re.compile(rb".{4}ORTM", re.DOTALL),
         "an ONNX Runtime .ort file. Ingest the .onnx that it was made from",
     ),
-    (re.compile(rb"\x89HDF\r\n"), "an HDF5 (Keras) file. Convert it to ONNX with tf2onnx"),
+    (re.compile(rb"\x89HDF\r\n"), _KERAS),
+    (re.compile(rb"PK\x03\x04.{26}metadata\.json.*keras_version", re.DOTALL), _KERAS),
+    (
+        re.compile(rb".{4}ET\d\d", re.DOTALL),
+        "an ExecuTorch program. Save the program that it was lowered from with torch.export.save, and ingest that .pt2",
+    ),
     (re.compile(rb"\x80[\x02-\x05][\x8a\x95c}\]]"), _PICKLE),
     (re.compile(rb"PK\x03\x04.{26}[^/]{0,255}/data\.pkl", re.DOTALL), _PICKLE),
 )
@@ -50,6 +63,7 @@ _SIGNATURES = (
 
 def read_graph(source: Source, options: ReadOptions) -> Graph:
     """Raises NotAModelError for a file that does not claim to be a model, ModelError for a bad one."""
+    advice = _ADVICE_BY_SUFFIX.get(file_name(source).suffix.lower())
     try:
         with source.open() as stream:
             head = stream.read(_HEAD_BYTES)
@@ -57,11 +71,16 @@ def read_graph(source: Source, options: ReadOptions) -> Graph:
             raise error
         by_content = [form for form in FORMATS if re.match(form.magic, head, re.DOTALL)]
         by_name = [form for form in FORMATS if form.suffix == file_name(source).suffix.lower()]
-        for form in by_content + by_name:
+        # Other protobuf formats begin as ONNX does, so among those that fit the content, the name decides.
+        for form in [form for form in by_name if form in by_content] + by_content + by_name:
             return import_module(f"{__name__}.{form.module}").read(source, options)
     except OSError as error:
         raise ModelError(f"cannot be read: {error.strerror or error}") from None
-    raise NotAModelError(f"not a model that graphstore reads. Give it {', '.join(form.name for form in FORMATS)}")
+    except NotAModelError:
+        if advice is None:
+            raise
+    names = ", ".join(form.name for form in FORMATS)
+    raise NotAModelError(advice or f"not a model that graphstore reads. Give it {names}")
 
 
 def refusal(head: bytes, source: Source) -> ModelError | None:

@@ -18,12 +18,16 @@ from graphstore.formats.source import CONFIG, SPLIT_PART, LocalFile, names_in
 _SAYS_NOTHING = re.compile(
     r"(diffusion_pytorch_)?model|config|graph|onnx|gguf|export(ed)?|snapshots|\d{1,2}|[0-9a-f]{40}", re.IGNORECASE
 )
-_EXTENSION = re.compile(r"(-\d{5}-of-\d{5,6})?\.(safetensors(\.index\.json)?|[A-Za-z][A-Za-z0-9]{0,7})$")
+_EXTENSION = re.compile(
+    r"(-\d{5}-of-\d{5,6})?\.(safetensors(\.index\.json)?|mlpackage|stablehlo|[A-Za-z][A-Za-z0-9]{0,7})$"
+)
 _IN_HUB_CACHE = re.compile(r"(?:^|/)models--(?:([^/]+?)--)?([^/]+)/snapshots/[^/]+/(.+)")
 _MODEL_SUFFIXES = (
     ".onnx", ".gguf", ".ggml", ".pt2", ".tflite", ".ort", ".pt", ".pth", ".ckpt", ".h5", ".hdf5", ".keras", ".pb",
-    ".mlmodel", ".pdmodel", ".engine",
+    ".mlmodel", ".pdmodel", ".engine", ".pte",
 )  # fmt: skip
+# A Core ML package is a folder, in which this file is the model.
+_IN_PACKAGE = "Data/com.apple.CoreML/model.mlmodel"
 _WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 
 
@@ -121,6 +125,10 @@ def _files_below(root: str, errors: list[OSError]) -> Iterator[str]:
             with suppress(OSError, ValueError):
                 current = Path(real).with_name("refs").joinpath("main").read_text("utf-8").strip()
                 subfolders.sort(key=lambda revision: revision != current)
+        if real.lower().endswith(".mlpackage") and os.path.isfile(program := os.path.join(real, _IN_PACKAGE)):
+            subfolders.clear()
+            yield program
+            continue
         if MODULES in names and CONFIG in names and not _has_export(Path(real)):
             # They are read with the config, which also says what is wrong with the list.
             with suppress(ModelError, OSError):
@@ -148,6 +156,7 @@ def free_name(location: str, taken: Container[str]) -> str:
 
 def names_for(location: str) -> Iterator[str]:
     """Without end, the best first."""
+    location = location.removesuffix(f"/{_IN_PACKAGE}")
     cached = _IN_HUB_CACHE.search(location.replace(os.sep, "/"))
     return _cached_names(*cached.groups()) if cached else _path_names(location)
 

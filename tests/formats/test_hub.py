@@ -52,8 +52,9 @@ class Hub(BaseHTTPRequestHandler):
         if unquote(revision) not in ("main", "refs/pr/1", COMMIT):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if listing:
-            siblings = json.dumps({"siblings": [{"rfilename": name} for name in files]}).encode()
+            siblings = json.dumps({"sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
             return self.answer(200, body=siblings) if self.server.gives_lists else self.answer(404)
+        self.server.revisions.append(revision)
         if repository == "org/gated":
             return self.answer(403, {"X-Error-Code": "GatedRepo"})
         if (data := files.get(name)) is None:
@@ -75,6 +76,9 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
+            if self.server.drops and len(body) > 1:
+                self.server.drops -= 1
+                body = body[: len(body) // 2]
             self.server.sent_bytes += len(body)
             self.wfile.write(body)
 
@@ -86,7 +90,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.gives_ranges = server.gives_lists = True
-        server.sent_bytes = server.requests = server.refusals = 0
+        server.sent_bytes = server.requests = server.refusals = server.drops = 0
+        server.revisions = []
         server.handle_error = lambda *arguments: None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {
@@ -178,6 +183,29 @@ def test_rate_limit_is_waited_out(hub, fetched, run):
     assert "limits the rate" in run("ingest", "hf://org/small", "--jobs", 1, status=1).stderr
 
 
+def test_dropped_connection_is_tried_again(hub, fetched, run):
+    hub.drops = 3
+    assert fetched("hf://org/awq")["weight_bytes"] == bytes_of(LARGE)
+    hub.drops = 99
+    assert "could not be reached" in run("ingest", "hf://org/small/small.onnx", "--jobs", 1, status=1).stderr
+
+
+@pytest.mark.parametrize("gives_lists", [True, False])
+def test_every_file_comes_from_one_commit(gives_lists, hub, fetched):
+    hub.gives_lists = gives_lists
+    fetched("hf://org/awq")
+    # With no list, the first answer names the commit.
+    assert set(hub.revisions[0 if gives_lists else 1 :]) == {COMMIT}
+
+
+def test_without_ranges_no_large_file_is_downloaded(hub, fetched, run, tmp_path, monkeypatch):
+    hub.gives_ranges = False
+    monkeypatch.setattr("graphstore.formats.hub._MAX_UNASKED_BYTES", 2**20)
+    assert fetched("hf://org/awq")["weight_bytes"] == bytes_of(LARGE)
+    assert "hf download org/net onnx/model.onnx" in run("ingest", "hf://org/net", "--jobs", 1, status=1).stderr
+    assert sum(path.stat().st_size for path in (tmp_path / "hf").rglob("*") if path.is_file()) < 2**16
+
+
 def test_offline_only_the_cache_is_read(hub, fetched, run, monkeypatch):
     fetched("hf://org/llm")
     huggingface_hub.hf_hub_download("org/small", "small.onnx")
@@ -191,6 +219,7 @@ def test_offline_only_the_cache_is_read(hub, fetched, run, monkeypatch):
 def test_cached_file_is_not_fetched_again(hub, fetched):
     huggingface_hub.hf_hub_download("org/small", "small.onnx")
     hub.sent_bytes = 0
+    hub.gives_lists = False
     assert (fetched("hf://org/small/small.onnx")["params"], hub.sent_bytes) == (16, 0)
 
 

@@ -87,7 +87,7 @@ def _packing_of(weight: Weight, scheme: Scheme) -> Packing | None:
     if weight.values.dtype in ("uint8", "int8"):
         return _packing_in_bytes(weight, scheme)
     if scheme.method in ("mlx", "compressed-tensors") and weight.name.endswith((".weight", ".weight_packed")):
-        layout = scheme.layout_of(spellings_of(weight.name.rpartition(".")[0]), _ANY_MATRIX)
+        layout = scheme.packed_layout_of(spellings_of(weight.name.rpartition(".")[0]), _ANY_MATRIX)
         if layout and layout.dtype:
             bits = DTYPES[layout.dtype].block_bits or 8
             return Packing(unsigned(bits) if DTYPES[layout.dtype].kind == "int" else layout.dtype, bits)

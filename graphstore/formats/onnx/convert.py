@@ -277,11 +277,7 @@ class _Converter:
             if function is not None:
                 node_ids += self.inline(function, node, attributes, scope)
                 continue
-            node.doc_string = text_of(proto.doc_string) or None
-            node.metadata = _metadata(proto.metadata_props[:])
-            if scope.function:
-                node.metadata = {**(node.metadata or {}), "function": scope.function}
-            node.module = module_of(name, node.metadata)
+            _annotate(node, proto, scope.function)
             if costed_as == CONSTANT_NODE:
                 self.set_constant(node, attributes)
             elif attributes:
@@ -441,3 +437,11 @@ def resolve_references(
             copy.name = str(attribute.name)
             resolved.append(copy)
     return resolved
+
+
+def _annotate(node: Node, proto: onnx.NodeProto, function: str | None) -> None:
+    node.doc_string = text_of(proto.doc_string) or None
+    node.metadata = _metadata(proto.metadata_props[:])
+    if function:
+        node.metadata = {**(node.metadata or {}), "function": function}
+    node.module = module_of(node.name, node.metadata)

@@ -67,7 +67,7 @@ def _embedded_data(proto: onnx.TensorProto) -> bytes | None:
         return data
     try:
         return np.ascontiguousarray(numpy_helper.to_array(proto)).tobytes()
-    except (ValueError, TypeError, OverflowError):  # stripped of its data, which only shapes could miss
+    except (ValueError, OverflowError):  # stripped of its data, which only shapes could miss
         return None
 
 

@@ -4,6 +4,7 @@ from graphstore.errors import ModelError
 from graphstore.formats.fields import Field
 from graphstore.formats.pt2.aliasing import mark_mutations
 from graphstore.formats.pt2.archive import Archive, read_archive
+from graphstore.formats.pt2.naming import give_standard_names
 from graphstore.formats.pt2.nodes import add_nodes
 from graphstore.formats.pt2.scope import Scope, names_in
 from graphstore.formats.pt2.symbols import AxisNames, Symbols
@@ -43,6 +44,9 @@ def graph_of(archive: Archive, name: str, axis_names: AxisNames | None = None) -
     mark_mutations(scope, signature.get("output_specs", []), stored)
     _mark_backward(graph, scope.results(), signature.get("output_specs", []))
     _release_quantized(graph)
+    _drop_replaced_weights(graph)
+    if axis_names is None:
+        give_standard_names(graph)
     return graph
 
 
@@ -77,3 +81,13 @@ def _release_quantized(graph: Graph) -> None:
                 graph.tensors[tensor_id].declared_role != "weight" or slots.get(slot) == "quantization"
             ):
                 graph.tensors[tensor_id].declared_role = None
+
+
+def _drop_replaced_weights(graph: Graph) -> None:
+    """PT2E leaves the float weights in the program beside their quantised copies. A runtime loads none of them."""
+    firsts = [node.inputs[0] for node in graph.nodes if node.inputs and traits_of(node.costed_as).dequantizes]
+    if any(tensor_id is not None and graph.tensors[tensor_id].is_stored for tensor_id in firsts):
+        read = {tensor_id for node in graph.nodes for tensor_id in node.inputs}.union(graph.outputs)
+        for tensor_id, tensor in enumerate(graph.tensors):
+            if tensor.declared_role in ("weight", "buffer") and tensor_id not in read:
+                tensor.declared_role = "constant"

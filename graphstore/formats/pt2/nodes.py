@@ -82,7 +82,8 @@ def _unwrapped(scope: Scope, arguments: list[tuple[str, Field]], operator: str) 
             written.append((match[1], Field({"as_tensor": {"name": _written_part(scope, base, match[1], given)}})))
     if written and any(is_tensor(argument) for _, argument in read):
         note = f"the tensors that {operator} writes are taken as its last inputs; export without run_decompositions"
-        scope.graph.assumptions += [note] * (note not in scope.graph.assumptions)
+        if note not in scope.graph.assumptions:
+            scope.graph.assumptions.append(note)
     return read + written
 
 
@@ -142,7 +143,7 @@ def _add_operator(
     if translation:
         output = next((graph.tensors[t] for t in node.outputs if t is not None), None)
         # An overload with other arguments keeps its own name, and its cost is unknown.
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
+        with suppress(LookupError, ValueError):
             node.costed_as = adapt(name, translation.costed_as, values, [graph.tensors[t] for t in operands], output)
     if node.domain == "aten" and arguments and outputs:
         operand = next(iter(names_in(arguments[0][1])), None)

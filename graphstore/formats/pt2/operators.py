@@ -178,6 +178,10 @@ TRANSLATIONS = {name: Translation(costed_as) for costed_as, names in _SAME_ORDER
 }
 
 
+# What an operator's name says, and the shared one takes as attributes.
+_IMPLIED: dict[str, dict[str, Any]] = {"linear": {"transB": 1}, "relu6": {"min": 0.0, "max": 6.0}}
+
+
 def translation_of(name: str) -> Translation | None:
     """An in-place operator, or the copying form of a view, costs what the plain one does. arcsin is asin."""
     spellings = (name, name.removesuffix("_"), name.removesuffix("_copy"), name.replace("arc", "a", 1))
@@ -185,42 +189,63 @@ def translation_of(name: str) -> Translation | None:
 
 
 def adapt(name: str, costed_as: str, values: dict[str, Any], inputs: list[Tensor], output: Tensor | None) -> str:
-    """Changes `values`, and returns the operator to cost the node as, which its arguments may decide."""
-    rank = len(inputs[0].declared_shape or ()) if inputs else 0
+    """Changes `values`, and returns the operator to cost the node as, which its arguments may decide.
+
+    Raises LookupError or ValueError for an overload with other arguments.
+    """
+    ranks = [len(tensor.declared_shape or ()) for tensor in inputs]
+    values |= _IMPLIED.get(name.removesuffix("_"), {})
+    _describe_window(name, costed_as, values, ranks)
+    _describe_mode(name, costed_as, values)
+    if costed_as == "Transpose":
+        values["perm"] = _permutation(name, values, ranks[0])
+    elif costed_as == "graphstore::FFT":
+        values |= _transformed_axes(name, values, ranks[0])
+    elif name == "tensordot":
+        values["equation"] = _tensordot(values, ranks[0], ranks[1])
+    elif name == "_trilinear" and values["sumdim"] != [2, 3]:
+        raise ValueError("not the product that bilinear is lowered to")
+    return _operator_for(name, costed_as, values, inputs, output)
+
+
+def _describe_window(name: str, costed_as: str, values: dict[str, Any], ranks: list[int]) -> None:
     if costed_as in ("Conv", "ConvTranspose"):
-        axes = len(inputs[1].declared_shape or ()) - 2
         for ours, theirs in (("strides", "stride"), ("dilations", "dilation")):
-            values[ours] = _per_axis(values.pop(theirs, [1]), axes)
+            values[ours] = _per_axis(values.pop(theirs, [1]), ranks[1] - 2)
         values["group"] = values.pop("groups", 1)
-        return "ConvTranspose" if values.get("transposed") else costed_as
-    if costed_as in ("MaxPool", "AveragePool", "graphstore::AveragePoolGrad"):
-        values["kernel_shape"] = _per_axis(values.pop("kernel_size"), int(re.findall(r"\d", name)[0]))
-    elif costed_as.startswith("Global") and set(values["output_size"]) != {1}:
-        return "ReduceMean" if "avg" in name else "ReduceMax"
-    elif costed_as == "Transpose":
-        values["perm"] = _permutation(name, values, rank)
-    elif costed_as in ("Resize", "graphstore::ResizeGrad"):
+    elif costed_as in ("MaxPool", "AveragePool", "graphstore::AveragePoolGrad"):
+        axes = int(re.findall(r"\d", name)[0])
+        values["kernel_shape"] = _per_axis(values.pop("kernel_size"), axes)
+        # With no stride, a pool steps by a whole window.
+        values["strides"] = _per_axis(values.get("stride") or values["kernel_shape"], axes)
+
+
+def _describe_mode(name: str, costed_as: str, values: dict[str, Any]) -> None:
+    if costed_as in ("Resize", "graphstore::ResizeGrad"):
         values["mode"] = next(mode for mode in ("nearest", "linear", "cubic") if mode in name)
     elif costed_as == "GridSample":
-        values["mode"] = ("linear", "nearest", "cubic")[values["interpolation_mode"]]
+        values["mode"] = ("linear", "nearest", "cubic")[_integers(values["interpolation_mode"])[0]]
     elif costed_as == "BatchNormalization":
         values["training_mode"] = int(bool(values.pop("training", "with_update" in name)))
     elif costed_as.startswith("Scatter") and ("add" in name or values.get("accumulate") or values.get("reduce")):
         values["reduction"] = values.get("reduce", "add")
     elif costed_as.endswith("Loss"):
-        values["reduction"] = ("none", "mean", "sum")[values.get("reduction", 1)]
-    elif costed_as in ("ReduceMax", "ReduceMin") and len(inputs) == 2:
+        values["reduction"] = ("none", "mean", "sum")[_integers(values.get("reduction", 1))[0]]
+
+
+def _operator_for(
+    name: str, costed_as: str, values: dict[str, Any], inputs: list[Tensor], output: Tensor | None
+) -> str:
+    if costed_as == "Conv" and values.get("transposed"):
+        return "ConvTranspose"
+    if costed_as.startswith("Global") and any(size != 1 for size in _listed(values["output_size"])):
+        return "ReduceMean" if "avg" in name else "ReduceMax"
+    if costed_as in ("ReduceMax", "ReduceMin") and len(inputs) == 2:
         return costed_as.removeprefix("Reduce")
-    elif costed_as in ("Cast", "CastLike") and output and inputs[0].dtype == output.dtype:
+    if costed_as in ("Cast", "CastLike") and output and inputs[0].dtype == output.dtype:
         return "Identity"
-    elif costed_as == "graphstore::FFT":
-        values |= _transformed_axes(name, values, rank)
-    elif name == "_trilinear" and values["sumdim"] != [2, 3]:
-        raise ValueError("not the product that bilinear is lowered to")
-    elif name == "where" and len(inputs) == 1 and output and output.dtype == "int64" and not values:
+    if name == "where" and len(inputs) == 1 and output and output.dtype == "int64" and not values:
         return "NonZero"
-    elif name == "tensordot":
-        values["equation"] = _tensordot(values, rank, len(inputs[1].declared_shape or ()))
     return costed_as
 
 
@@ -234,23 +259,24 @@ def _transformed_axes(name: str, values: dict[str, Any], rank: int) -> dict[str,
     return found
 
 
-def _per_axis(sizes: list[int], axes: int) -> list[int]:
+def _per_axis(value: Any, axes: int) -> list[int]:
+    sizes = _listed(value)
     return sizes * axes if len(sizes) == 1 else sizes
 
 
 def _permutation(name: str, values: dict[str, Any], rank: int) -> list[int]:
     axes = list(range(rank))
     if "dims" in values:
-        return [axes[axis] for axis in values.pop("dims")]
+        return [axes[axis] for axis in _integers(values.pop("dims"))]
     if "source" in values:
-        sources, targets = ([axes[a] for a in _listed(values[key])] for key in ("source", "destination"))
+        sources, targets = ([axes[a] for a in _integers(values[key])] for key in ("source", "destination"))
         rest = [axis for axis in axes if axis not in sources]
         for target, source in sorted(zip(targets, sources)):
             rest.insert(target, source)
         return rest
     if name == "numpy_T" or rank < 2:
         return axes[::-1]
-    first, second = list(values.values()) or (-2, -1)
+    first, second = _integers(list(values.values())) or (-2, -1)
     axes[first], axes[second] = axes[second], axes[first]
     return axes
 
@@ -259,9 +285,15 @@ def _listed(value: Any) -> list[int]:
     return value if isinstance(value, list) else [value]
 
 
+def _integers(value: Any) -> list[int]:
+    if not all(isinstance(item, int) for item in _listed(value)):
+        raise ValueError("not whole numbers")
+    return _listed(value)
+
+
 def _tensordot(values: dict[str, Any], left_rank: int, right_rank: int) -> str:
     left, right = list(ascii_letters[:left_rank]), list(ascii_letters[left_rank : left_rank + right_rank])
-    for ours, theirs in zip(values["dims_self"], values["dims_other"]):
+    for ours, theirs in zip(_integers(values["dims_self"]), _integers(values["dims_other"])):
         right[theirs] = left[ours]
     kept = [letter for letter in left + right if (letter in left) != (letter in right)]
     return f"{''.join(left)},{''.join(right)}->{''.join(kept)}"

@@ -30,6 +30,8 @@ _LONGEST_SREPR = 8 * MAX_EXPRESSION_CHARACTERS
 
 # Gives the size that a guard reaches by a path of keys, such as x, 0 and then an axis or None.
 Lookup = Callable[[list[str], int | None], str]
+# A function or an operator, and its operands.
+_Application = tuple[str, list[ast.expr]]
 
 
 @lru_cache(maxsize=4096)
@@ -49,13 +51,48 @@ def guard_of(code: str, lookup: Lookup | None) -> str | None:
 
 
 def _text(node: ast.expr, is_operand: bool, lookup: Lookup | None) -> str:
-    def applied(name: str, *operands: ast.expr) -> str:
-        if name in _INFIX:
-            text = _INFIX[name].join(_text(operand, True, lookup) for operand in operands)
-            return f"({text})" if is_operand else text
-        name = _PREFIX.sub("", name)
-        return f"{_FUNCTIONS.get(name, name.lower())}({', '.join(_text(o, False, lookup) for o in operands)})"
+    if (application := _operation(node) or _call(node)) is None:
+        return _atom(node, is_operand, lookup)
+    name, operands = application
+    if name in _INFIX:
+        text = _INFIX[name].join(_text(operand, True, lookup) for operand in operands)
+        return f"({text})" if is_operand else text
+    name = _PREFIX.sub("", name)
+    return f"{_FUNCTIONS.get(name, name.lower())}({', '.join(_text(o, False, lookup) for o in operands)})"
 
+
+def _operation(node: ast.expr) -> _Application | None:
+    """In Python's own syntax."""
+    match node:
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return "Eq", [operand, ast.Constant(0)]
+        case ast.BinOp(left=left, op=op, right=right):
+            return type(op).__name__, [left, right]
+        case ast.Compare(left=left, ops=[comparison], comparators=[right]):
+            return type(comparison).__name__, [left, right]
+        case ast.Compare(left=left, ops=[first, second], comparators=[middle, right]):
+            return "And", [ast.Compare(left, [first], [middle]), ast.Compare(middle, [second], [right])]
+        case ast.BoolOp(op=junction, values=tests):
+            return type(junction).__name__, tests
+        case ast.IfExp(test=test, body=chosen, orelse=other):
+            return "Where", [test, chosen, other]
+    return None
+
+
+def _call(node: ast.expr) -> _Application | None:
+    match node:
+        case ast.Call(func=ast.Name(id="Float" | "Symbol" | "Integer" | "Identity")):
+            return None
+        case ast.Call(func=ast.Name(id="Not"), args=[operand]):
+            return "Eq", [operand, ast.Constant(0)]
+        case ast.Call(func=ast.Name(id="Piecewise"), args=[ast.Call(args=[chosen, test]), *rest]):
+            return "Where", [test, chosen, ast.Call(node.func, rest, []) if rest else ast.Constant(0)]
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(value=ast.Name(id="math" | "torch"), attr=name)):
+            return name, node.args
+    return None
+
+
+def _atom(node: ast.expr, is_operand: bool, lookup: Lookup | None) -> str:
     match node:
         case ast.Constant(value=bool() as truth):
             return str(int(truth))
@@ -67,26 +104,10 @@ def _text(node: ast.expr, is_operand: bool, lookup: Lookup | None) -> str:
             return str(value)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return f"(-{_text(operand, True, lookup)})"
-        case ast.UnaryOp(op=ast.Not(), operand=operand) | ast.Call(func=ast.Name(id="Not"), args=[operand]):
-            return applied("Eq", operand, ast.Constant(0))
-        case ast.BinOp(left=left, op=op, right=right):
-            return applied(type(op).__name__, left, right)
-        case ast.Compare(left=left, ops=[comparison], comparators=[right]):
-            return applied(type(comparison).__name__, left, right)
-        case ast.Compare(left=left, ops=[first, second], comparators=[middle, right]):
-            return applied("And", ast.Compare(left, [first], [middle]), ast.Compare(middle, [second], [right]))
-        case ast.BoolOp(op=junction, values=tests):
-            return applied(type(junction).__name__, *tests)
-        case ast.IfExp(test=test, body=chosen, orelse=other):
-            return applied("Where", test, chosen, other)
         case ast.Call(func=ast.Name(id="Float"), args=[ast.Constant(value=str() as digits), *_]):
             return _text(ast.Constant(float(digits)), is_operand, lookup)
         case ast.Call(func=ast.Name(id="Symbol" | "Integer" | "Identity"), args=[inner, *_]):
             return _text(inner, is_operand, lookup)
-        case ast.Call(func=ast.Name(id="Piecewise"), args=[ast.Call(args=[chosen, test]), *rest]):
-            return applied("Where", test, chosen, ast.Call(node.func, rest, []) if rest else ast.Constant(0))
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(value=ast.Name(id="math" | "torch"), attr=name)):
-            return applied(name, *node.args)
         case ast.Subscript(value=ast.Call(func=ast.Attribute(value=owner, attr="size")), slice=index) if lookup:
             return f"({lookup(_path(owner), int(_text(index, False, None)))})"
         case ast.Subscript() | ast.Attribute() if lookup:

@@ -61,7 +61,8 @@ def _inferred_ties(scope: Scope, specs: list[tuple[str, Field]], archive: Archiv
     if is_accounted_for:
         _add_unlisted(scope.graph, list((-lacking).elements()), [tensor.dtype for tensor in tensors.values()])
     elif ties:
-        (path, tied), others = next(iter(ties.items())), f" ({len(ties) - 1} more likewise)" * (len(ties) > 1)
+        path, tied = next(iter(ties.items()))
+        others = f" ({len(ties) - 1} more likewise)" if len(ties) > 1 else ""
         scope.graph.assumptions.append(f"the unread parameter {path!r} is taken as tied to {tied!r}{others}; {_ADVICE}")
     return ties
 

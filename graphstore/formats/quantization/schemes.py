@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from graphstore.formats.fields import Field
 from graphstore.formats.quantization import layouts
@@ -31,6 +31,8 @@ class Entry(NamedTuple):
 
     text: str
     matches: Callable[[str], object]
+    # How it matches, if it is a plain name and no pattern.
+    kind: Literal["whole", "path", None] = None
 
 
 def scheme_of(config: Field) -> Field:
@@ -66,7 +68,7 @@ def _path_entry(pattern: Field) -> Entry:
     """As in transformers: it matches whole parts from the start of a module's path, or is its ending."""
     text = pattern.text()
     if re.fullmatch(r"[\w.]*\w", text):
-        return Entry(text, lambda name: name.endswith(text) or name.startswith(f"{text}."))
+        return Entry(text, lambda name: name.endswith(text) or name.startswith(f"{text}."), "path")
     expression = _expression(pattern, rf"(?:{text})(?:(?<=\.)|(?=\.|$))")
     return Entry(text, lambda name: name.endswith(text) or (expression and expression.match(name)))
 
@@ -88,9 +90,18 @@ def _exact_entry(pattern: Field) -> Entry:
     """As in compressed-tensors: a whole name, or an expression after `re:`."""
     text = pattern.text()
     if not text.startswith("re:"):
-        return Entry(text, text.__eq__)
+        return Entry(text, text.__eq__, "whole")
     expression = _expression(pattern, text.removeprefix("re:"))
     return Entry(text, lambda name: expression and expression.match(name))
+
+
+def _merged(entries: list[Entry]) -> list[Entry]:
+    """A config may list hundreds of plain names, which are then tried at once."""
+    wholes = {entry.text for entry in entries if entry.kind == "whole"}
+    endings = tuple(entry.text for entry in entries if entry.kind == "path")
+    starts = tuple(f"{text}." for text in endings)
+    plain = Entry("", lambda name: name in wholes or name.endswith(endings) or name.startswith(starts))
+    return [plain, *(entry for entry in entries if entry.kind is None)]
 
 
 class Scheme:
@@ -101,6 +112,7 @@ class Scheme:
         readings = {"awq": _substring_entry, "modelopt": _wildcard_entry, "compressed-tensors": _exact_entry}
         entry_of = readings.get(self.method, _path_entry)
         self._exemptions = [entry_of(item) for key in _EXEMPTING_KEYS for item in settings.get(key, []).items()]
+        self._matchers = _merged(self._exemptions)
         self._groups = self._compressed_groups() if self.method == "compressed-tensors" else []
         # The modules that have settings of their own.
         self._own = settings.get("quantized_layers", {}).entries()
@@ -117,7 +129,11 @@ class Scheme:
         return sorted(targets, key=lambda target: (target[0].text in _CLASSES, target[0].text.startswith("re:")))
 
     def is_exempt(self, names: list[str]) -> bool:
-        return any(entry.matches(name) for entry in self._exemptions for name in names)
+        return any(entry.matches(name) for entry in self._matchers for name in names)
+
+    def packed_layout_of(self, names: list[str], matrix: Matrix) -> Layout | None:
+        """For a matrix that is known to be converted, by MLX or by compressed-tensors."""
+        return self._compressed_layout(names, matrix) if self._groups else self.layout_of(names, matrix)
 
     def layout_of(self, names: list[str], matrix: Matrix) -> Layout | None:
         """`names` are the spellings of the matrix's module. None leaves it as it is."""
@@ -154,7 +170,8 @@ class Scheme:
 
     def _compressed_layout(self, names: list[str], matrix: Matrix) -> Layout | None:
         for target, group in self._groups:
-            if matrix.kind in _CLASSES.get(target.text, ()) or any(map(target.matches, names)):
+            is_named = target.text in names if target.kind else any(map(target.matches, names))
+            if is_named or matrix.kind in _CLASSES.get(target.text, ()):
                 sparsity = self.settings.get("sparsity_config", {}).get("format", "dense").text()
                 return layouts.compressed_tensors(group, matrix) if sparsity == "dense" else UNKNOWN
         return None

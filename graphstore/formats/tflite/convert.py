@@ -7,16 +7,23 @@ from typing import Any
 import tflite
 
 from graphstore.analysis.program import keep_program
+from graphstore.errors import some_names
 from graphstore.formats.tflite.flatbuffer import DamagedError, Flatbuffer, names_of
 from graphstore.formats.tflite.layout import program_of
 from graphstore.formats.tflite.operators import OPERAND_ORDER, SAME_AS, attributes_for, custom_options
+from graphstore.formats.tflite.unread import add_unreached, describe_opaque
 from graphstore.ir.graph import Body, Graph, Node, Tensor, attributes_of, qualified
 from graphstore.limits import MAX_NESTING, MAX_NODES, check_limit
+from graphstore.ops.registry import RULES
 from graphstore.ops.tflite import DOMAIN, OUTPUT_DTYPES
 
 _CALLED = {"STABLEHLO_COMPOSITE": "decomposition_subgraph_index", "CALL": "subgraph"}
 _LOOPS = ("WHILE", "STABLEHLO_WHILE")
+_CASE = "STABLEHLO_CASE"
+# Newer than the tflite package.
+_LATER_OPERATORS = {209: _CASE}
 _MAX_SIGNATURES_NAMED = 4
+_MAX_OPTIONS_BYTES = 2**16
 
 
 @dataclass(slots=True)
@@ -55,6 +62,7 @@ class _Converter:
         self.shared: dict[Any, int] = {}
         self.handles: dict[int | None, int] = {}
         self.initialized: set[int] = set()
+        self.custom_inputs: set[int | None] = set()
         # The `ids` of the first use of each subgraph.
         self.tensor_ids: dict[int, dict[int, int]] = {}
 
@@ -67,12 +75,12 @@ class _Converter:
                 "Some weights are quantised in a custom or newer way, and their scales are not counted."
             )
         if len(signatures) > 1:
-            keys = ", ".join([*signatures.values()][:_MAX_SIGNATURES_NAMED]) + ", ..." * (
-                len(signatures) > _MAX_SIGNATURES_NAMED
-            )
+            keys = some_names(list(signatures.values()), _MAX_SIGNATURES_NAMED)
             self.graph.assumptions.append(
-                f"The totals are for one call of each signature ({keys}): for one alone, sum its module."
+                f"The work is that of one call of each signature ({keys}): for one alone, sum its module. "
+                "The peak and the cache are the largest one's."
             )
+        add_unreached(self.graph, file, self.subgraphs, set(self.tensor_ids), self.initialized)
 
     def subgraph(self, index: int) -> Any:
         if not 0 <= index < len(self.subgraphs):
@@ -83,14 +91,19 @@ class _Converter:
         number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
         if number == tflite.BuiltinOperator.CUSTOM:
             return self.file.text(code.CustomCode()) or "CUSTOM"
-        return names_of(tflite.BuiltinOperator).get(number, f"BUILTIN_{number}")
+        return names_of(tflite.BuiltinOperator).get(number) or _LATER_OPERATORS.get(number, f"BUILTIN_{number}")
 
     def add_entry(self, scope: _Scope) -> None:
         graph, subgraph, first = self.graph, self.subgraph(scope.index), len(self.graph.nodes)
         numbers = self.file.numbers(subgraph, "Inputs")
         inputs = [self.tensor(scope, number, is_input=True) for number in numbers]
         graph.inputs += [t for t in dict.fromkeys(inputs) if not graph.tensors[t].is_stored]
-        graph.outputs += self.add_nodes(scope)[0]
+        outputs = self.add_nodes(scope)[0]
+        graph.outputs += outputs
+        for tensor in (
+            graph.tensors[t] for t in (*inputs, *outputs) if scope.module and not graph.tensors[t].is_stored
+        ):
+            tensor.metadata = {**(tensor.metadata or {}), "signature": scope.module}
         is_time_first = any(node.attributes.get("time_major") for node in graph.nodes[first:])
         for number, tensor in zip(numbers, (graph.tensors[t] for t in inputs)):
             shape = self.file.numbers(subgraph.Tensors(number), "Shape")
@@ -109,8 +122,9 @@ class _Converter:
             tensor.name = (scope.prefix if scope.callers or not is_input else "") + (tensor.name or f"tensor_{number}")
             if tensor.declared_shape == () and not (tensor.is_stored or is_input or table.HasRank()):
                 tensor.declared_shape = None
-            is_weight = tensor.is_stored and table.Buffer() and not table.IsVariable()
-            key = (table.Buffer(), tensor.dtype, tensor.declared_shape)
+            storage = self.file.storage_of(table)
+            is_weight = tensor.is_stored and any(storage) and not table.IsVariable()
+            key = (storage, tensor.dtype, tensor.declared_shape)
             scope.ids[number] = self.shared_tensor(key, tensor) if is_weight else self.graph.add_tensor(tensor)
         return scope.ids[number]
 
@@ -137,22 +151,41 @@ class _Converter:
             )
             names = [self.graph.tensors[t].name.removeprefix(scope.prefix) for t in outputs if t is not None]
             node.module = ".".join(filter(None, [scope.module, *_scopes_of("".join(names[:1]))])) or None
-            custom = self.file.numbers(operator, "CustomOptions")
-            options = custom_options(op_type, bytes(custom)) if custom else self.file.options(operator)
-            node_ids += self.add_node(node, options, scope)
+            node_ids += self.add_node(node, self.options_of(node, operator), scope)
         results = [t for t in self.slots(scope, subgraph, "Outputs") if t is not None]
+        arguments = {scope.ids.get(number) for number in self.file.numbers(subgraph, "Inputs")}
         for tensor_id in set(scope.ids.values()) - written:
             tensor = self.graph.tensors[tensor_id]
-            # An empty constant, such as a scalar's shape, has no buffer to show that it is one.
-            if tensor_id >= first and not tensor.is_stored and 0 in (tensor.declared_shape or ()):
+            if tensor_id < first or tensor.is_stored:
+                continue
+            if 0 in (tensor.declared_shape or ()):
+                # An empty constant, such as a scalar's shape, has no buffer to show that it is one.
                 tensor.is_stored, tensor.value = True, b""
+            elif tensor_id in self.custom_inputs and tensor_id not in arguments:
+                # Memory for the operator's own use, such as Vela's scratch tensor.
+                tensor.is_stored, tensor.declared_role = True, "buffer"
         return results, node_ids
+
+    def options_of(self, node: Node, operator: Any) -> dict[str, Any]:
+        if node.op_type == _CASE:
+            return {"branches": self.file.case_branches(operator)}
+        custom = self.file.custom_options(operator)
+        is_short = 0 < len(custom) <= _MAX_OPTIONS_BYTES
+        options = custom_options(node.op_type, bytes(custom)) if is_short else self.file.options(operator)
+        is_custom = not hasattr(tflite.BuiltinOperator, node.op_type) and not node.op_type.startswith("Flex")
+        if is_custom and node.costed_as not in RULES:
+            self.custom_inputs.update(node.inputs)
+            # LiteRT's DISPATCH_OP says where in the file its program lies.
+            describe_opaque(self.graph, node, max(len(custom), int(options.get("bytecode_size", 0))))
+        return options
 
     def add_node(self, node: Node, options: dict[str, Any], scope: _Scope) -> list[int]:
         if node.op_type in _CALLED:
             return self.inline(node, scope.inner(options[_CALLED[node.op_type]], node.name))
         if node.op_type == "IF":
             self.add_bodies(node, scope, {f"{b}_branch": options[f"{b}_subgraph_index"] for b in ("then", "else")})
+        elif node.op_type == _CASE:
+            self.add_bodies(node, scope, _case_bodies(options["branches"]))
         elif node.op_type in _LOOPS:
             self.add_bodies(node, scope, {body: options[f"{body}_subgraph_index"] for body in ("cond", "body")})
         else:
@@ -234,7 +267,7 @@ class _Converter:
             node.bodies[branch] = Body(tuple(formals), tuple(results))
         if node.op_type in _LOOPS:
             node.costed_as = qualified(DOMAIN, "WHILE")
-        else:
+        elif "then_branch" in subgraphs:
             node.costed_as, node.inputs = "If", node.inputs[:1]
         for branch, node_ids in members.items():
             for member in (self.graph.nodes[node_id] for node_id in node_ids):
@@ -249,6 +282,13 @@ class _Converter:
         ):
             if before == after and actual is not None and self.graph.tensors[actual].is_stored:
                 scope.ids[number] = actual
+
+
+def _case_bodies(subgraphs: list[int]) -> dict[str, int]:
+    """With two branches it is an If. With more, its cost is unknown and its weights still count."""
+    if len(subgraphs) == 2:
+        return {"then_branch": subgraphs[1], "else_branch": subgraphs[0]}
+    return {f"branch_{place}": index for place, index in enumerate(subgraphs)}
 
 
 def _filter_attributes(data: Tensor | None, filters: Tensor | None, is_depthwise: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import tflite
-from flatbuffers.number_types import Int32Flags
+from flatbuffers.number_types import Int32Flags, Uint32Flags
 
 from graphstore.ir.dtypes import DTYPES, bytes_for, is_worth_keeping
 from graphstore.ir.graph import Tensor
@@ -27,6 +27,8 @@ _SPARE_ITEMS = 50_000
 _ITEMS_PER_TABLE = 4
 _INDEX_BYTES = {1: 4, 2: 2, 3: 1}
 _BLOCKWISE = 2
+# Where a tensor's table has `external_buffer`, which is newer than the tflite package.
+_EXTERNAL_BUFFER = 24
 
 
 class DamagedError(Exception):
@@ -60,6 +62,10 @@ class Flatbuffer:
         if self.model.Version() != _SCHEMA_VERSION:
             raise DamagedError(f"its schema version is {self.model.Version()}, not {_SCHEMA_VERSION}")
         self.buffers = list(map(self._extent, self.tables(self.model, "Buffers")))
+        # Those whose bytes are in a tensor of the graph.
+        self.counted_buffers: set[int] = set()
+        # TFLite Micro stores a compressed weight as indices into a table of values.
+        self.is_compressed = any(m.Name() == b"COMPRESSION_METADATA" for m in self.tables(self.model, "Metadata"))
 
     def _spend(self, items: int) -> None:
         self._items_left -= items
@@ -92,6 +98,25 @@ class Flatbuffer:
                 return {key: self._option(options, field) for key, field in _fields_of(name).items()}
         return {}
 
+    def custom_options(self, operator: Any) -> Any:
+        """A view of them. In a model of over 2 GB they follow the flatbuffer."""
+        if (start := operator.LargeCustomOptionsOffset()) > 1:
+            return memoryview(self._data)[start : start + operator.LargeCustomOptionsSize()]
+        return operator.CustomOptionsAsNumpy() if operator.CustomOptionsLength() else b""
+
+    def case_branches(self, operator: Any) -> list[int]:
+        """The subgraphs of a STABLEHLO_CASE. Its options have the layout of a vector of integers."""
+        if (table := operator.BuiltinOptions2()) is None:
+            return []
+        branches = tflite.Int32Vector()
+        branches.Init(table.Bytes, table.Pos)
+        return self.numbers(branches, "Values")
+
+    @staticmethod
+    def storage_of(table: Any) -> tuple[int, int]:
+        """A tensor's buffer, and its buffer in another file. 0 is none."""
+        return table.Buffer(), table._tab.GetSlot(_EXTERNAL_BUFFER, 0, Uint32Flags)
+
     def _option(self, options: Any, field: str) -> Any:
         if hasattr(options, f"{field}Length"):
             return self.numbers(options, field)
@@ -119,9 +144,9 @@ class Flatbuffer:
         )
         data = self.buffers[table.Buffer()] if table.Buffer() else b""
         scale_bytes = self._quantization(table.Quantization(), tensor, subgraph)
-        # A newer converter may keep a weight in another file, and says so in the eleventh field.
-        if not (len(data) or table.IsVariable() or table._tab.Offset(24)):
+        if not (len(data) or table.IsVariable() or self.storage_of(table)[1]):
             return tensor
+        self.counted_buffers.add(table.Buffer())
         if min(shape, default=0) < 0:
             raise DamagedError(f"the stored tensor {tensor.name!r} has a negative size")
         tensor.is_stored, tensor.declared_shape = True, tuple(shape)
@@ -132,6 +157,8 @@ class Flatbuffer:
             tensor.stored_bytes = len(data) + scale_bytes + self._index_bytes(sparsity)
         elif dense_bytes is None:
             tensor.stored_bytes = len(data)
+        elif 0 < len(data) < dense_bytes and self.is_compressed:
+            tensor.stored_bytes = len(data) + scale_bytes
         elif 0 < len(data) < dense_bytes:
             raise DamagedError(f"tensor {tensor.name!r} has {len(data):,} of its {dense_bytes:,} bytes")
         elif scale_bytes:
@@ -157,16 +184,21 @@ class Flatbuffer:
         tensor.metadata = {"quantization": described}
         # A bias's scale is the product of two others, and zero points of 0 are never applied.
         is_narrow = tensor.dtype is not None and (DTYPES[tensor.dtype].block_bits or 0) <= 16
-        return is_narrow * (4 * count + (zero_points.nbytes if zero_points.any() else 0))
+        if not is_narrow:
+            return 0
+        return 4 * count + (zero_points.nbytes if zero_points.any() else 0)
 
     def _block_scale_bytes(self, details: Any, subgraph: Any) -> int:
         """The first two fields number the tensors of the scales and the zero points, which no operator lists."""
+        if details is None:
+            raise DamagedError("a weight is quantised in blocks, and has no scales")
         total = 0
         # A field that is left out is 0, and -1 stands for no tensor.
         for number in {details.GetSlot(slot, 0, Int32Flags) for slot in (4, 6)} - {-1}:
             if not 0 <= number < subgraph.TensorsLength():
                 raise DamagedError(f"it has no tensor {number} to hold a weight's scales")
-            total += len(self.buffers[subgraph.Tensors(number).Buffer()])
+            total += len(self.buffers[buffer := subgraph.Tensors(number).Buffer()])
+            self.counted_buffers.add(buffer)
         return total
 
     def _index_bytes(self, sparsity: Any) -> int:

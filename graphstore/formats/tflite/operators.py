@@ -69,10 +69,12 @@ def custom_options(name: str, data: bytes) -> dict[str, Any]:
         options = dict(zip(fields, struct.unpack_from(f"<{len(fields)}i", data)))
         return options | {"padding": options["padding"] - 1}
     try:
-        entries = flexbuffers.GetRoot(data).AsMap
+        if not (root := flexbuffers.GetRoot(data)).IsMap:
+            return {}
+        entries = root.AsMap
         keys = [entries.Keys[place].AsKey for place in range(min(len(entries), _MAX_CUSTOM_OPTIONS))]
         return {key: entries[key].Value for key in keys if entries[key].IsNumeric or entries[key].IsBool}
-    except (struct.error, LookupError, TypeError, ValueError, AssertionError):
+    except (struct.error, LookupError, ValueError, AssertionError):
         return {}
 
 

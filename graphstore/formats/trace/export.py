@@ -207,9 +207,9 @@ def _name_dimensions(
     names = [name for tensor in described for axis in tensor.axes if isinstance(axis, str) for name in symbols_in(axis)]
     has_cache = any(graph.tensors[tensor_id].declared_role == "cache" for tensor_id in graph.outputs)
     standards = {"encoder_seq": "seq", "frames": None}
-    graph.dim_aliases |= {name: standards.get(name, name) for name in [*names, *["past"] * has_cache]}
+    graph.dim_aliases |= {name: standards.get(name, name) for name in ([*names, "past"] if has_cache else names)}
     expressions = [condition.expression for condition in graph.conditions]
-    graph.conditions = [*map(_traced_for, expressions), *conditions * has_cache]
+    graph.conditions = [*map(_traced_for, expressions), *(conditions if has_cache else [])]
     fixed = {name: sizes[name] for name in ("seq", "encoder_seq") if f"{name} == {sizes[name]}" in expressions}
     graph.example_dims |= fixed | defaults
 

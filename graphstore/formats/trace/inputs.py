@@ -47,14 +47,15 @@ def usual_inputs(model: Any) -> list[Inputs]:
             f"{type(model).__name__} takes {main!r}, which is not text, images or audio. "
             "Give it example inputs with Store.ingest_torch"
         )
-    choices = (_CHOICES,) * type(model).__name__.endswith("MultipleChoice")
+    choices = (_CHOICES,) if type(model).__name__.endswith("MultipleChoice") else ()
     books = setting(model.config, "num_codebooks") if type(model).__name__.startswith("Musicgen") else None
     text = {"input_ids": Input(torch.int64, (f"{books}*batch" if books else "batch", *choices, length))} | text
     if "pixel_values" not in accepted:
         return [Inputs(text, {})]
     image = _medium(model, "pixel_values", length)
     is_optional = inspect.signature(model.forward).parameters["pixel_values"].default is None
-    return [image._replace(tensors=text | image.tensors), *[Inputs(text, {})] * is_optional]
+    with_image = image._replace(tensors=text | image.tensors)
+    return [with_image, Inputs(text, {})] if is_optional else [with_image]
 
 
 def _medium(model: Any, name: str, length: str) -> Inputs:
@@ -66,12 +67,12 @@ def _medium(model: Any, name: str, length: str) -> Inputs:
         side = setting(vision, "image_size", "img_size") or _IMAGE_SIDE
         defaults = dict(zip(("height", "width"), side if isinstance(side, list | tuple) else (side, side)))
         frames = setting(vision, "num_frames")
-        axes = (*[frames] * bool(frames), setting(vision, "num_channels", "in_channels") or 3, "height", "width")
+        axes = (*([frames] if frames else []), setting(vision, "num_channels", "in_channels") or 3, "height", "width")
     elif name == "input_values" and bins and (frames := setting(config, "max_length")):
         axes = (frames, bins)
     elif name == "input_values":
         channels = setting(config, "audio_channels")
-        axes, defaults = (*[channels] * bool(channels), length), {length: _SAMPLES}
+        axes, defaults = (*([channels] if channels else []), length), {length: _SAMPLES}
     elif setting(config, "num_mel_bins") and (positions := setting(config, "max_source_positions")):
         # Whisper's window, before a convolution of stride 2.
         axes = (bins, 2 * positions)
