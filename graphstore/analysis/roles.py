@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 from graphstore.analysis.results import Shapes
 from graphstore.analysis.structure import Structure
@@ -13,7 +14,10 @@ from graphstore.ops.evaluation import MALFORMED
 from graphstore.ops.registry import UnknownError, traits_of
 
 _PRECEDENCE: dict[Role, int] = {"weight": 3, "quantization": 2, "buffer": 1, "constant": 0}
-# Tables that frameworks register as buffers, and that a file shows no differently from weights.
+_WAVES = {"Sin", "Cos"}
+# How far from a rotary embedding's frequencies its positions and its waves may lie.
+_MAX_STEPS = 8
+# Tables that frameworks register as buffers, and whose uses may be those of weights.
 _BUFFER_NAMES = (
     "inv_freq", "running_mean", "running_var", "cos_cache", "cos_cached", "sin_cache", "sin_cached", "causal_mask",
 )  # fmt: skip
@@ -70,7 +74,7 @@ class _Trace:
     def __init__(self, structure: Structure) -> None:
         graph, topology = structure.graph, structure.topology
         self.is_constant, self.is_folded = [False] * len(graph.nodes), [False] * len(graph.nodes)
-        self.constants = set(structure.stored)
+        self.constants, self._reads = set(structure.stored), topology.reads
         # For each such tensor: the (node, slot) that use it, in order, and the nodes that only carry it.
         self.uses: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self.carriers: dict[int, list[int]] = defaultdict(list)
@@ -86,6 +90,17 @@ class _Trace:
             asking.update(t for t, carriers in self.carriers.items() if not varying.isdisjoint(carriers))
             self.settled = [t for t in structure.stored if t not in asking]
             self.unsettled = [t for t in structure.stored if t in asking] + fills
+
+    def readers(self, tensor_id: int) -> list[int]:
+        return self._readers.get(tensor_id, [])
+
+    @cached_property
+    def _readers(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for node_id, reads in enumerate(self._reads):
+            for tensor_id in reads:
+                found[tensor_id].append(node_id)
+        return found
 
     def _follow(self, structure: Structure) -> list[int]:
         """Returns the tensors that are filled from a stored shape."""
@@ -130,20 +145,53 @@ class _Classifier:
         tensors, all_uses, roles = self.graph.tensors, self.trace.uses, self.result.roles
         for tensor_id in tensor_ids:
             uses = all_uses.get(tensor_id) or [(node_id, 0) for node_id in self.carriers.get(tensor_id, ())[:1]]
-            tensor = tensors[tensor_id]
-            role = tensor.declared_role or ("buffer" if tensor.name.endswith(_BUFFER_NAMES) else None)
-            if role is None:
-                role = "constant"
-                for node_id, slot in uses:
-                    found = self.role_in(tensor_id, node_id, slot)
-                    if _PRECEDENCE.get(found, 0) > _PRECEDENCE[role]:
-                        role = found
-                if role == "constant" and tensor.is_stored and self.is_table(tensor_id, uses):
-                    role = "table"
-            roles[tensor_id] = role
-            if role == "weight":
+            roles[tensor_id] = tensors[tensor_id].declared_role or self.role_of(tensor_id, uses)
+            if roles[tensor_id] == "weight":
                 self.count(tensor_id, uses)
         return self.result
+
+    def role_of(self, tensor_id: int, uses: list[tuple[int, int]]) -> Role:
+        tensor = self.graph.tensors[tensor_id]
+        if tensor.name.endswith(_BUFFER_NAMES):
+            return "buffer"
+        found = [self.role_in(tensor_id, node_id, slot) for node_id, slot in uses]
+        # What an operator's signature calls a scale is one, also where it is gathered or multiplied like a weight.
+        if "quantization" in found and all(self.rules[n].slots.get(slot) != "weight" for n, slot in uses):
+            return "quantization"
+        role = max(["constant", *found], key=lambda role: _PRECEDENCE.get(role, 0))
+        if role == "weight" and len(uses) == 1 and self.is_frequencies(tensor_id, *uses[0]):
+            return "buffer"
+        return "table" if role == "constant" and tensor.is_stored and self.is_table(tensor_id, uses) else role
+
+    def is_frequencies(self, tensor_id: int, node_id: int, slot: int) -> bool:
+        """Those of a rotary embedding multiply positions, and only sines and cosines are taken of the product."""
+        node, spec = self.graph.nodes[node_id], self.shapes.specs[tensor_id]
+        is_vector = spec.shape is not None and spec.elements in spec.shape
+        if not is_vector or len(node.inputs) != 2 or not self.is_positions(node.inputs[1 - slot]):
+            return False
+        reached, ends = [t for t in node.outputs if t is not None], set()
+        for place, reached_id in enumerate(reached):
+            if place > _MAX_STEPS:
+                return False
+            for reader in self.trace.readers(reached_id):
+                if (op := self.rules[reader].op) in _WAVES:
+                    ends.add(op)
+                elif not self.rules[reader].reads_only_shape:
+                    reached += [t for t in self.graph.nodes[reader].outputs if t is not None and t not in reached]
+        return ends == _WAVES
+
+    def is_positions(self, tensor_id: int | None) -> bool:
+        """Integers or a count, perhaps cast and reshaped."""
+        for _ in range(_MAX_STEPS):
+            if tensor_id is None or self.shapes.specs[tensor_id].dtype in INDEX_DTYPES:
+                return tensor_id is not None
+            if (producer := self.topology.producers[tensor_id]) is None:
+                return False
+            rule = self.rules[producer]
+            if not (rule.carries_weight or rule.is_cast or rule.repeats) or not self.graph.nodes[producer].inputs:
+                return rule.counts
+            tensor_id = self.graph.nodes[producer].inputs[0]
+        return False
 
     def role_in(self, tensor_id: int, node_id: int, slot: int) -> Role:
         spec, rule = self.shapes.specs[tensor_id], self.rules[node_id]
@@ -178,7 +226,9 @@ class _Classifier:
 
     def is_zeros(self, tensor_id: int) -> bool:
         """Zeros made on the spot are an empty state or padding."""
-        producer = self.graph.nodes[self.topology.producers[tensor_id] or 0]
+        if (node_id := self.topology.producers[tensor_id]) is None:
+            return False
+        producer = self.graph.nodes[node_id]
         fill = producer.attributes.get("value") or {"values": [0]}
         return traits_of(producer.costed_as).is_fill and isinstance(fill, dict) and fill.get("values") == [0]
 

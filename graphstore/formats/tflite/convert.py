@@ -220,7 +220,9 @@ class _Converter:
             variable = self.shared_tensor((options["container"], name), Tensor(name, is_stored=True))
             node.inputs, self.handles[node.outputs[0]] = (variable,), variable
         elif node.op_type in ("READ_VARIABLE", "ASSIGN_VARIABLE") and node.inputs[0] in self.handles:
-            stored, value = tensors[self.handles[node.inputs[0]]], tensors[[*node.inputs, *node.outputs][1] or 0]
+            if (value_id := [*node.inputs, *node.outputs][1]) is None:
+                raise DamagedError(f"{node.name} has no value")
+            stored, value = tensors[self.handles[node.inputs[0]]], tensors[value_id]
             stored.dtype = stored.dtype or value.dtype
             if stored.declared_shape is None or None in stored.declared_shape:
                 stored.declared_shape = value.declared_shape
