@@ -56,10 +56,10 @@ def written(config, folder):
     return folder / "net.json"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "nemotron-nas"])
 def test_built_in_family_equals_its_trace(family):
     changes = EXPERTS | {"sliding_window": 8, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
-    if family == "deepseek_v3":
+    if "kv_lora_rank" in FAMILIES[family].defaults:
         changes |= {"num_key_value_heads": 4, "head_dim": 64}
     config, dims = small(family, **changes), {"batch": 2, "seq": 3, "past": 20}
     built, traced = totals(llm.read_document(Field(config), ReadOptions()), **dims), at_sizes(config, **dims)

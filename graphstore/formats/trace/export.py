@@ -1,7 +1,8 @@
 """Exports a transformers model, with its cache as inputs and outputs and its attention as one operator."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -30,7 +31,9 @@ from graphstore.formats.trace.cache import (
 from graphstore.formats.trace.inputs import Input, Inputs, parameters_of, usual_inputs
 from graphstore.formats.trace.model import build_model, setting
 from graphstore.formats.trace.progress import LOG, check_length, layer_reports
+from graphstore.formats.trace.repeats import one_of_each_kind
 from graphstore.formats.trace.stand_ins import comparisons_with_one, traceable
+from graphstore.formats.trace.unfolding import NotRepeatableError, unfold
 from graphstore.ir.dims import size_of, symbols_in
 from graphstore.ir.graph import Condition, Graph, Tensor
 
@@ -174,7 +177,8 @@ def _call(model: Any, inputs: Inputs, dims: dict[str, int], options: dict[str, A
     sizes = _EXAMPLE_SIZES | inputs.defaults | dims
     tensors = {name: _meta_tensor(tensor, sizes) for name, tensor in inputs.tensors.items()}
     failure = f"{type(model).__name__} cannot run on the meta device"
-    with one_line_errors(failure), traceable(model), _compiling_state_context(), torch.no_grad():
+    repeats = one_of_each_kind(model, is_exported=False)
+    with one_line_errors(failure), traceable(model), _compiling_state_context(), torch.no_grad(), repeats:
         return _as_mapping(model(**tensors, **options))
 
 
@@ -228,6 +232,17 @@ def graph_of_call(model: Any, arguments: tuple[Any, ...], keywords: dict[str, An
     return _export(model, arguments, keywords, dynamic_shapes, cache, past, None)
 
 
+def _with_repeats(model: Any, export: Callable[[], Graph]) -> Graph:
+    with one_of_each_kind(model, is_exported=True) as repeats:
+        graph = export()
+    try:
+        unfold(graph, repeats.templates_of)
+    except NotRepeatableError as error:
+        LOG.info("Tracing every layer of %s, since %s", model.config.model_type, error)
+        return export()
+    return graph
+
+
 def _as_mapping(output: Any) -> Mapping[str, Any]:
     if isinstance(output, Mapping):
         return output
@@ -267,13 +282,15 @@ def _export(
         is_cache_by_name.update({name: is_cache for name, (_, is_cache) in results.items()})
         return tuple(tensor for tensor, _ in results.values())
 
+    export = partial(export_graph, model, arguments, keywords, dynamic_shapes, axis_names)
     with (
         model.register_forward_pre_hook(before, with_kwargs=True),
         model.register_forward_hook(after),
         traceable(model),
         symbolic_config.patch(backed_size_oblivious=axis_names is not None),
     ):
-        graph = export_graph(model, arguments, keywords, dynamic_shapes, axis_names)
+        # A module of the user's own may have been changed in ways that do not show.
+        graph = export() if axis_names is None else _with_repeats(model, export)
 
     by_name = {graph.tensors[tensor_id].name: graph.tensors[tensor_id] for tensor_id in graph.inputs}
     for place, path in enumerate(cache.tensors if cache else ()):

@@ -1,0 +1,81 @@
+"""Puts a copy of a traced layer's nodes in the place of each layer of its kind that was not run."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from graphstore.errors import ModelError
+from graphstore.ir.graph import Graph, Node
+from graphstore.ops.registry import traits_of
+
+_BOUNDARY, _REPEAT = "graphstore.boundary", "graphstore.repeat"
+
+
+class NotRepeatableError(ModelError):
+    """The model must be traced in full."""
+
+
+class _Layer(NamedTuple):
+    path: str
+    given: tuple[int | None, ...]
+    nodes: list[Node]
+    made: tuple[int | None, ...]
+
+
+def unfold(graph: Graph, templates_of: dict[str, str]) -> None:
+    """`templates_of` has, for the path of each layer that was not run, that of the one which stands for it."""
+    if not any(node.op_type == _BOUNDARY for node in graph.nodes):
+        return
+    if any(node.bodies for node in graph.nodes):
+        raise NotRepeatableError("it has control flow")
+    nodes: list[Node] = []
+    starts: dict[str, tuple[int, Node]] = {}
+    layers: dict[str, _Layer] = {}
+    for node in graph.nodes:
+        path = node.attributes.get("path", "")
+        if node.op_type == _REPEAT:
+            nodes += _copy(graph, layers[templates_of[path]], node)
+        elif node.op_type != _BOUNDARY:
+            nodes.append(node)
+        elif path in layers:
+            raise NotRepeatableError("it runs a layer in several ways")
+        elif path in starts:
+            start, opening = starts[path]
+            layers[path] = _Layer(path, opening.inputs, _without_sizes(graph, nodes[start:]), node.inputs)
+        else:
+            starts[path] = len(nodes), node
+    graph.nodes = nodes
+
+
+def _without_sizes(graph: Graph, nodes: list[Node]) -> list[Node]:
+    """An export works out each size once, so the copies share the nodes that do that."""
+    own: set[int | None] = set()
+    kept = []
+    for node in nodes:
+        is_arithmetic = node.domain != "aten" and node.domain != "graphstore" and own.isdisjoint(node.inputs)
+        is_scalar = all(t is not None and graph.tensors[t].declared_shape == () for t in node.outputs)
+        if not (is_scalar and (is_arithmetic or traits_of(node.costed_as).reads_only_shape)):
+            kept.append(node)
+            own.update(node.outputs)
+    return kept
+
+
+def _copy(graph: Graph, layer: _Layer, placeholder: Node) -> list[Node]:
+    path, written = placeholder.attributes["path"], {t for node in layer.nodes for t in node.outputs}
+    if not written.issuperset(layer.made) or len(set(layer.made)) != len(placeholder.outputs):
+        raise NotRepeatableError("a layer hands on a tensor that it did not make")
+    ids = dict(zip(layer.given, placeholder.inputs))
+    ids |= {old: new for old, new in zip(layer.made, placeholder.outputs) if new is not None}
+    copies = []
+    for node in layer.nodes:
+        for old in (t for t in node.outputs if t is not None):
+            renamed = replace(graph.tensors[old], name=f"{path}.{graph.tensors[old].name}")
+            if (new := ids.get(old)) is None:
+                ids[old] = graph.add_tensor(renamed)
+            else:
+                graph.tensors[new] = renamed
+        inputs, outputs = (tuple(ids.get(t, t) for t in slots) for slots in (node.inputs, node.outputs))
+        module = node.module
+        if module and f"{module}.".startswith(f"{layer.path}."):
+            module = path + module.removeprefix(layer.path)
+        copies.append(replace(node, name=f"{path}.{node.name}", inputs=inputs, outputs=outputs, module=module))
+    return copies
