@@ -19,19 +19,25 @@ class Format(NamedTuple):
 
 FORMATS = (
     Format("TFLite", ".tflite", rb".{4}TFL3", "tflite"),
+    Format(".ort", ".ort", rb".{4}ORTM", "ort"),
     Format("GGUF", ".gguf", rb"GGUF", "llm.gguf"),
     # The length of its JSON header, then the header.
     Format("safetensors", ".safetensors", rb'.{5}\0\0\0\{\s*"', "checkpoint"),
     Format(".pt2", ".pt2", rb"PK\x03\x04", "pt2"),
     # Protobuf has no magic number, but every writer begins with the first field.
     Format("ONNX", ".onnx", rb"\x08", "onnx"),
+    Format("a Core ML program", ".mlmodel", rb"\x08", "coreml"),
+    Format("OpenVINO IR", ".xml", rb"[^<]{0,64}(<[?!][^>]*>\s*)*<net\s", "openvino"),
+    Format(
+        "StableHLO text", ".mlir", rb"(\xef\xbb\xbf)?(\s|//[^\n]*\n)*+(#loc\d* =|module [@a{]|func\.func )", "stablehlo"
+    ),
     # An opening brace, after any byte-order mark, white space and the zero bytes of UTF-16.
     Format("an LLM's config.json or a JSON graph", ".json", rb"[\xef\xbb\xbf\xfe\xff\0\s]*\{", "json_document"),
 )
 _HEAD_BYTES = 4096
 
 # A file with one of these endings is an error if it cannot be read, even in a folder.
-MODEL_SUFFIXES = tuple(form.suffix for form in FORMATS if form.suffix != ".json")
+MODEL_SUFFIXES = tuple(form.suffix for form in FORMATS if form.suffix not in (".json", ".xml", ".mlir"))
 
 _PICKLE = (
     "a PyTorch checkpoint, which is a pickle and is never opened. "
@@ -46,10 +52,6 @@ _ADVICE_BY_SUFFIX = {
     ".engine": "a TensorRT engine, by its name. Ingest the .onnx that it was built from",
 }
 _SIGNATURES = (
-    (
-        re.compile(rb".{4}ORTM", re.DOTALL),
-        "an ONNX Runtime .ort file. Ingest the .onnx that it was made from",
-    ),
     (re.compile(rb"\x89HDF\r\n"), _KERAS),
     (re.compile(rb"PK\x03\x04.{26}metadata\.json.*keras_version", re.DOTALL), _KERAS),
     (
@@ -70,7 +72,8 @@ def read_graph(source: Source, options: ReadOptions) -> Graph:
         if error := refusal(head, source):
             raise error
         by_content = [form for form in FORMATS if re.match(form.magic, head, re.DOTALL)]
-        by_name = [form for form in FORMATS if form.suffix == file_name(source).suffix.lower()]
+        suffix = file_name(source).suffix.lower()
+        by_name = [form for form in FORMATS if form.suffix == suffix and (form in by_content or suffix != ".xml")]
         # Other protobuf formats begin as ONNX does, so among those that fit the content, the name decides.
         for form in [form for form in by_name if form in by_content] + by_content + by_name:
             return import_module(f"{__name__}.{form.module}").read(source, options)
