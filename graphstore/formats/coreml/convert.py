@@ -128,8 +128,8 @@ class _Converter:
     def define(self, named: Any) -> int:
         """A state lasts from call to call."""
         if named.type.HasField("state"):
-            stated = {"is_stored": True, "declared_role": "buffer"}
-            tensor_id = self.assembler.tensor(named.name, *_type_of(named.type.state.wrapped), **stated)
+            dtype, shape = _type_of(named.type.state.wrapped)
+            tensor_id = self.assembler.tensor(named.name, dtype, shape, is_stored=True, declared_role="buffer")
         else:
             tensor_id = self.assembler.tensor(named.name, *_type_of(named.type))
         self.values[named.name] = tensor_id

@@ -14,19 +14,22 @@ _TABLES = {
         tanh=Tanh inverse=Reciprocal threshold=Clip relu=Relu relu6=Clip clamped_relu=Clip leaky_relu=LeakyRelu elu=Elu
         gelu=Gelu sigmoid=Sigmoid sigmoid_hard=HardSigmoid silu=Swish softplus=Softplus softplus_parametric=Softplus
         softsign=Softsign thresholded_relu=ThresholdedRelu scaled_tanh=Tanh linear_activation=LeakyRelu softmax=Softmax
-        transpose=Transpose flatten2d=Flatten local_response_norm=LRN l2_norm=LpNormalization band_part=Trilu
+        flatten2d=Flatten local_response_norm=LRN l2_norm=LpNormalization band_part=Trilu
     """) | pairs("rsqrt=RSQRT square=SQUARE reverse=REVERSE_V2", "tflite::"),
     "x y": pairs("""
         add=Add sub=Sub mul=Mul real_div=Div pow=Pow mod=Mod maximum=Max minimum=Min equal=Equal less=Less
-        less_equal=LessOrEqual greater=Greater greater_equal=GreaterOrEqual logical_and=And logical_or=Or logical_xor=Xor
+        less_equal=LessOrEqual greater=Greater greater_equal=GreaterOrEqual logical_and=And logical_or=Or
+        logical_xor=Xor
     """) | pairs("floor_div=FLOOR_DIV", "tflite::"),
     "cond a b": pairs("select=Where"),
     "x shape": pairs("reshape=Reshape"),
     "x reps": pairs("tile=TILE", "tflite::"),
     "x begin size": pairs("slice_by_size=SLICE", "tflite::"),
     "x update begin": pairs("slice_update=DYNAMIC_UPDATE_SLICE", "tflite::"),
-    "x indices": pairs("gather=Gather gather_along_axis=GatherElements gather_nd=GatherND"),
-    "data indices updates": pairs("scatter_along_axis=ScatterElements scatter_nd=ScatterND scatter=graphstore::ScatterSlices"),
+    "x indices": pairs("gather_along_axis=GatherElements gather_nd=GatherND") | pairs("gather=GATHER", "tflite::"),
+    "data indices updates": pairs("""
+        scatter_along_axis=ScatterElements scatter_nd=ScatterND scatter=graphstore::ScatterSlices
+    """),
     "x gamma beta mean variance": pairs("batch_norm=BatchNormalization"),
     "input": pairs("read_state=Identity"),
     "input data": pairs("write_state=ASSIGN_VARIABLE", "tflite::"),
@@ -37,7 +40,8 @@ _LISTED = {name: (operator, order.split()) for order, table in _TABLES.items() f
 _TYPED = {
     "cast": "CAST x", "shape": "SHAPE x", "not_equal": "NOT_EQUAL x y", "stack": "PACK values", "topk": "TOPK_V2 x k",
     "range_1d": "RANGE start end step", "fill": "FILL shape value", "fill_like": "ZEROS_LIKE ref_tensor",
-    "quantize": "QUANTIZE input scale zero_point", "dequantize": "DEQUANTIZE input scale zero_point", "non_zero": "WHERE x",
+    "quantize": "QUANTIZE input scale zero_point", "dequantize": "DEQUANTIZE input scale zero_point",
+    "non_zero": "WHERE x",
 }  # fmt: skip
 _DECLARED = pairs("""
     one_hot=OneHot resample=GridSample affine=GridSample crop=Slice sliding_windows=Slice reshape_like=Reshape
@@ -94,7 +98,7 @@ class Call(NamedTuple):
         lists = {
             name: [int(v) if isinstance(v, bool) else v for v in values] for name, values in found.items() if values
         }
-        return {name: values[0] if len(values) == 1 and name != "perm" else values for name, values in lists.items()}
+        return {name: values[0] if len(values) == 1 else values for name, values in lists.items()}
 
 
 def mapped(call: Call) -> Mapped:
@@ -180,6 +184,15 @@ def _along_axis(call: Call) -> Mapped:
     return _typed(call, "ARG_MAX" if "max" in call.op_type else "ARG_MIN", inputs, keepdims=call.get("keep_dims", 0))
 
 
+def _concat(call: Call) -> Mapped:
+    """It also joins scalars into a list."""
+    parts = call.tensors("values")
+    for place, part in enumerate(parts):
+        if part is not None and not call.assembler.shape(part):
+            parts[place] = call.assembler.adapt("Unsqueeze", part, [0], [1])
+    return Mapped("Concat", parts, {"axis": call.get("axis", 0)})
+
+
 def _split(call: Call) -> Mapped:
     inputs = [*call.tensors("x", "split_sizes"), call.assembler.constant(call.get("axis", 0))]
     return Mapped("tflite::SPLIT_V" if len(inputs) > 2 else "tflite::SPLIT", inputs, {"num_splits": len(call.outputs)})
@@ -260,7 +273,10 @@ _TRANSLATORS: dict[str, Callable[[Call], Mapped]] = {
     "linear": lambda call: Mapped(
         "tflite::FULLY_CONNECTED", call.tensors("x", "weight", "bias"), {"transB": 1, "keep_num_dims": 1}
     ),
-    "concat": lambda call: Mapped("Concat", call.tensors("values"), {"axis": call.get("axis", 0)}),
+    "transpose": lambda call: Mapped(
+        "Transpose", call.tensors("x"), {"perm": [axis % call.rank() for axis in call.integers("perm")]}
+    ),
+    "concat": _concat,
     "einsum": lambda call: Mapped("Einsum", call.tensors("values"), {"equation": call.get("equation", "")}),
 }
 _TRANSLATED = {name: translate for names, translate in _TRANSLATORS.items() for name in names.split()}

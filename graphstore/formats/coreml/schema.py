@@ -8,8 +8,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 # Each field is name=number:type, with * if it is repeated. A map is a list of entries with a key and a value.
 _MESSAGES = {
     "Model": "version=1:int32 description=2:Description program=502:Program",
-    "Description": "inputs=1:Feature* functions=20:FunctionDescription* default_function=21:string metadata=100:Metadata",
-    "FunctionDescription": "name=1:string inputs=2:Feature*",
+    "Description": "inputs=1:Feature* functions=20:Signature* default_function=21:string metadata=100:Metadata",
+    "Signature": "name=1:string inputs=2:Feature*",
     "Metadata": "entries=100:TextEntry*",
     "TextEntry": "key=1:string value=2:string",
     "Feature": "name=1:string type=3:FeatureType",
@@ -35,7 +35,9 @@ _MESSAGES = {
     "Value": "type=2:Type immediate=3:Immediate blob=5:Blob",
     "Blob": "file=1:string offset=2:uint64",
     "Immediate": "tensor=1:TensorValue",
-    "TensorValue": "floats=1:Floats ints=2:Ints bools=3:Bools strings=4:Strings longs=5:Longs doubles=6:Doubles raw=7:Raw",
+    "TensorValue": (
+        "floats=1:Floats ints=2:Ints bools=3:Bools strings=4:Strings longs=5:Longs doubles=6:Doubles raw=7:Raw"
+    ),
     "Floats": "values=1:float*",
     "Ints": "values=1:int32*",
     "Bools": "values=1:bool*",

@@ -27,7 +27,7 @@ def settle_arguments(graph: Graph, named: Sequence[str]) -> None:
     if not named and len(arguments) > 1:
         names, weights = some_names([tensors[t].name for t in graph.inputs]), len(arguments) - len(graph.inputs)
         graph.assumptions.append(
-            f"Of its {len(arguments):,} arguments, {weights:,} are taken as weights, and {names} as input: pass --inputs."
+            f"The input is taken to be {names}, and {weights:,} other arguments to be weights: pass --inputs."
         )
 
 

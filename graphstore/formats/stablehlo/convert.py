@@ -1,7 +1,7 @@
 """A StableHLO module as a Graph. Calls are inlined, and every argument of `main` is at first an input.
 
-StableHLO spells out each broadcast, and no compiler makes the copy. So an element-wise node reads the small tensor, as it
-would in any other format, and a broadcast becomes an `Expand` only where something needs all of it.
+StableHLO spells out each broadcast, and no compiler makes the copy. So an element-wise node reads the small tensor,
+as it would in any other format, and a broadcast becomes an `Expand` only where something needs all of it.
 """
 
 import re
@@ -195,7 +195,7 @@ class _Converter:
             is_splat = literal is not None and not literal[1].startswith(("[", '"'))
             if literal and is_worth_keeping(dtype, prod(sizes)):
                 tensor.value = _value(literal[1], operation.strings, dtype or "", sizes)
-            # One number that fills a matrix is a mask or a setting. A vector of them may be a bias as it was initialised.
+            # One number that fills a matrix is a mask or a setting. A vector of them may be an untrained bias.
             if is_splat and len(sizes) > 1:
                 tensor.declared_role = "constant"
             self.constants[id(operation)] = tensor_id

@@ -14,9 +14,9 @@ _BINARY = pairs("add=Add subtract=Sub multiply=Mul divide=Div power=Pow remainde
 _BINARY |= pairs("atan2=ATAN2 shift_left=RIGHT_SHIFT shift_right_logical=RIGHT_SHIFT", "tflite::")
 _BINARY["shift_right_arithmetic"] = _BINARY["shift_left"]
 _UNARY = pairs("""
-    abs=Abs ceil=Ceil cosine=Cos sine=Sin tan=Tan tanh=Tanh exponential=Exp floor=Floor log=Log logistic=Sigmoid negate=Neg
-    sign=Sign sqrt=Sqrt round_nearest_even=Round round_nearest_afz=Round erf=Erf acos=Acos acosh=Acosh asin=Asin
-    asinh=Asinh atan=Atan atanh=Atanh cosh=Cosh sinh=Sinh is_finite=IsInf
+    abs=Abs ceil=Ceil cosine=Cos sine=Sin tan=Tan tanh=Tanh exponential=Exp floor=Floor log=Log logistic=Sigmoid
+    negate=Neg sign=Sign sqrt=Sqrt round_nearest_even=Round round_nearest_afz=Round erf=Erf acos=Acos acosh=Acosh
+    asin=Asin asinh=Asinh atan=Atan atanh=Atanh cosh=Cosh sinh=Sinh is_finite=IsInf
 """)
 _UNARY |= pairs("square=SQUARE reverse=REVERSE_V2", "tflite::")
 _UNARY |= dict.fromkeys(
