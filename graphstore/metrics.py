@@ -56,7 +56,7 @@ TOTALS = {total.name: total for total in (
     Total("weight_bytes", "bytes", "weights", "weights",
           "Bytes of weights as stored, with quantisation scales and blocks."),
     Total("flash_bytes", "bytes", "weights", "flash",
-          "Bytes of the file that a microcontroller keeps in flash; NULL for a model that is not such a file.",
+          "Bytes of the whole file, for a format that a device loads as it is; NULL for any other.",
           is_optional=True),
     Total("macs", "count", "run", "MACs",
           "Multiply-accumulates of contractions. NULL if any part is unknown.", lower_bound="known_macs"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from graphstore.db import catalog, statement
 from graphstore.db.catalog import EVERY_MODEL, among
 from graphstore.db.connection import DEFAULT_WAIT_SECONDS, Database
 from graphstore.db.statement import Parameters, RowStream
-from graphstore.errors import ModelError, some_names
+from graphstore.errors import ModelError, did_you_mean, some_names
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -61,6 +62,7 @@ class Store:
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         dtype: str | None = None,
         trace: bool = False,
+        inputs: Names = (),
         replace: bool = False,
         jobs: int | None = None,
         scheduler: str | None = None,
@@ -68,7 +70,8 @@ class Store:
     ) -> list[Outcome]:
         """Reads, costs and stores files, folders and hf:// addresses.
 
-        With `trace`, a config is built by transformers and traced with torch.
+        With `trace`, a config is built by transformers and traced with torch. For StableHLO, `inputs` are the
+        arguments that are inputs, by name or position.
         If some fail, the rest are stored and BatchError is raised at the end.
         """
         from graphstore.pipeline.batch import sizes_from
@@ -82,7 +85,7 @@ class Store:
                 find_candidates([paths] if isinstance(paths, str | os.PathLike) else paths),
                 placement_from(name, tags, replace),
                 sizes_from(dims, input_shapes),
-                read_options_from(dtype, trace),
+                read_options_from(dtype, trace, _listed(inputs)),
                 Workers(jobs, scheduler),
                 progress,
             )
@@ -135,6 +138,8 @@ class Store:
             return fetch_models(connection, [model_id])[model_id].to_graph()
 
     def _load_each(self, models: Sequence[str]) -> Iterator[tuple[str, Graph]]:
+        """For an export."""
+        from graphstore.db.exported import metadata_of
         from graphstore.db.rows import fetch_models
 
         with self._database.reading() as connection:
@@ -143,7 +148,11 @@ class Store:
         for group in groups:
             with self._database.reading() as connection:
                 stored = fetch_models(connection, group)
-            yield from ((names[model_id], model.to_graph()) for model_id, model in stored.items())
+                carried = metadata_of(connection, {i: model.model["base_model"] for i, model in stored.items()})
+            for model_id, model in stored.items():
+                graph = model.to_graph()
+                graph.metadata |= carried.get(model_id, {})
+                yield names[model_id], graph
 
     def cost(
         self,
@@ -187,33 +196,27 @@ class Store:
         label: str = "",
         *,
         tags: Names = (),
-        serving: bool = False,
-        tensor_parallel: int | None = None,
-        weights: str | None = None,
-        group_size: int | None = None,
-        activations: str | None = None,
-        kv: str | None = None,
-        train: bool = False,
-        optimizer: str | None = None,
-        checkpoint: bool = False,
-        freeze: Names = (),
-        fuse: bool = False,
         jobs: int | None = None,
         scheduler: str | None = None,
         progress: Progress | None = None,
+        **steps: Any,
     ) -> list[Outcome]:
-        """Stores MODEL@LABEL for each model: that model as a runtime would run it. The steps run in this order.
+        """Stores MODEL@LABEL for each model: that model as a runtime would run it.
 
+        `steps` are the flags of `graphstore derive`, such as `fuse=True`, `weights="int8"` or `tensor_parallel=2`.
         A model to which no step applies is passed over. A variant is a base only where it is named.
         """
         from graphstore.pipeline.derive import derive_models
         from graphstore.pipeline.workers import Workers
         from graphstore.rewrites import Recipe
 
-        recipe = Recipe(
-            serving, tensor_parallel, weights, group_size, activations, kv, train, optimizer, checkpoint,
-            tuple(_listed(freeze)), fuse,
-        )  # fmt: skip
+        known = {field.name: field.default for field in fields(Recipe)}
+        for name, value in steps.items():
+            if name not in known:
+                raise TypeError(f"derive() has no argument {name!r}.{did_you_mean(name, known)}")
+            if isinstance(known[name], tuple):
+                steps[name] = tuple(_listed(value))
+        recipe = Recipe(**steps)
         ids, are_named = self._ids(models, tags), models is not EVERY_MODEL
         return derive_models(self._database, ids, are_named, label, recipe, Workers(jobs, scheduler), progress)
 
@@ -391,15 +394,18 @@ class Store:
 
         return attach_profile(self._database, model, Path(path))
 
-    def memory_plan(self, model: str, *, alignment: int = 1, save: bool = False) -> MemoryPlan:
-        """An offset in one arena for each activation buffer, such that no two live ones overlap.
+    def memory_plan(
+        self, model: str, *, runtime: str | None = None, alignment: int = 1, save: bool = False
+    ) -> MemoryPlan:
+        """An offset in one arena for each buffer, as `runtime` ("tflm" or "ideal") would place it.
 
-        `save` keeps the plan in the tables `plans` and `plan_offsets`.
+        By default a TFLite file that TFLite Micro can run gets tflm. `save` keeps the plan in the tables `plans` and
+        `plan_offsets`.
         """
         from graphstore.pipeline.plan import plan_memory, save_plan
 
         with self._database.writing(create=False) if save else self._database.reading() as connection:
-            return (save_plan if save else plan_memory)(connection, model, alignment)
+            return (save_plan if save else plan_memory)(connection, model, alignment, runtime)
 
     def set_device(
         self,
@@ -441,14 +447,21 @@ class Store:
             return {name: catalog.change_tags(connection, i, added, _listed(remove)) for name, i in ids.items()}
 
     def remove(self, models: Names) -> None:
-        """Removes all of the named models with their variants or, if one is not found, none."""
+        """Removes all of the named models or, if one is not found, none. Their variants and measurements go too."""
+        from graphstore.db.lineage import release_variants
+
         with self._database.writing(create=False) as connection:
             ids = catalog.select_models(connection, _listed(models))
+            release_variants(connection, ids.values())
             query = (
                 "SELECT model, model_id FROM models WHERE list_contains($1, base_model) AND model NOT IN $1 ORDER BY 1"
             )
             variants = dict(connection.execute(query, [list(ids)]).fetchall()) if ids else {}
-            catalog.remove_models(connection, [*ids.values(), *variants.values()])
+            removed = [*ids.values(), *variants.values()]
+            ((measured,),) = connection.execute(f"SELECT count(*) FROM measurements WHERE {among(removed)}").fetchall()
+            catalog.remove_models(connection, removed)
+        if measured:
+            self._database.notify(f"measurements removed with them: {measured:,}")
         if variants:
             self._database.notify(f"removed with their base: {some_names(list(variants))}")
 

@@ -1,10 +1,18 @@
+-- A copy of a file has the same identity as its original, so with both attached nothing tells whose macro was called.
+CREATE OR REPLACE MACRO _has_no_twin() AS (
+  SELECT if(count(comment) = count(DISTINCT comment), true,
+            error('two attached databases are copies of one file, so macros cannot tell them apart. DETACH one, '
+                  || 'or make the copy with `graphstore backup`'))
+  FROM duckdb_tables() WHERE table_name = '_graphstore' AND length(comment) = 32);
+
 -- DuckDB pastes a macro's arguments into its body, where `model` could bind to one of our own columns.
 -- So an argument is read only where no such column is in scope, and these helpers leave it out of their rows.
 CREATE OR REPLACE MACRO _model_id(_model) AS (
   SELECT coalesce(
     min(_known._id),
     error('there is no model named ' || coalesce('''' || _model || '''', 'NULL') || '. SELECT model FROM models lists them'))
-  FROM (SELECT models.model_id AS _id, models.model AS _name FROM models) _known WHERE _known._name = _model);
+  FROM (SELECT models.model_id AS _id, models.model AS _name FROM models) _known WHERE _known._name = _model
+  HAVING _has_no_twin());
 
 -- Rows are picked by id, which lets DuckDB skip every other model's row groups.
 CREATE OR REPLACE MACRO _nodes_of(_model) AS TABLE
@@ -24,10 +32,11 @@ SELECT _e.* EXCLUDE (model_id, model) FROM edges _e JOIN _wanted ON _e.model_id 
 CREATE OR REPLACE MACRO _chosen(_model, _tag, _variants) AS TABLE
 WITH _asked AS MATERIALIZED (
   SELECT CASE WHEN _model IS NOT NULL THEN _model_id(_model) END AS id, _variants::BOOLEAN AS has_variants,
+         _has_no_twin() AS has_no_twin,
          CASE WHEN _tag IS NULL OR EXISTS (FROM (SELECT tags AS _held FROM models) WHERE list_contains(_held, _tag::VARCHAR))
               THEN _tag::VARCHAR ELSE error('no model has the tag ''' || _tag || '''') END AS label)
 SELECT _m.model_id FROM models _m, _asked
-WHERE coalesce(_m.model_id = id, true) AND (label IS NULL OR list_contains(_m.tags, label))
+WHERE has_no_twin AND coalesce(_m.model_id = id, true) AND (label IS NULL OR list_contains(_m.tags, label))
   AND (has_variants OR _m.base_model IS NULL);
 
 -- Every op, op type and family that is known or stored.

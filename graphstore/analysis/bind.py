@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class Binder:
         self._explicit: set[str] = set()
         self._accepted = {f"--input-shape {tensor.name}" for tensor in self._inputs}
         self._accepted |= {f"--dim {name}" for name in self._names() if not _AXIS.fullmatch(name)}
+        # A file is ingested at the sizes that it fixes. Only a stored model is resized by `--dim`.
+        if graph.dims is not None and (wanted := (graph.dims.keys() | asked.dims.keys()) - self._names()):
+            self._standards |= {_axis(t, axis): name for t, axis, name in _resizable_axes(graph) if name in wanted}
 
         # A total length follows from the others, also when they change.
         self._apply({s: size for s, size in graph.example_dims.items() if self._standards.get(s) != TOTAL_LENGTH})
@@ -79,7 +83,9 @@ class Binder:
         found = []
         if guessed := self._guessed():
             inputs = [t.name for t in self._inputs if not guessed.isdisjoint(_axes_of(t))]
-            named = ", ".join(map(repr, inputs[:_MAX_INPUTS_NAMED])) + " and others" * (len(inputs) > _MAX_INPUTS_NAMED)
+            named = ", ".join(map(repr, inputs[:_MAX_INPUTS_NAMED]))
+            if len(inputs) > _MAX_INPUTS_NAMED:
+                named += " and others"
             found.append(
                 f"An unnamed axis of {named} is taken as a batch of 1: pass --dim batch=SIZE or --input-shape."
             )
@@ -277,7 +283,7 @@ class Binder:
                 self._chosen.pop(name, None)
             else:
                 resized.append(tensor.name)
-        if resized and any(n.opset is None and not traits_of(n.costed_as).is_source for n in self._graph.nodes):
+        if resized and _states_shapes(self._graph):
             raise self.refusal(resized[0], "this model states its shapes, so they cannot be worked out for other sizes")
         return resized
 
@@ -304,6 +310,43 @@ class Binder:
         axes = self._guessed()
         guessed = sorted(axes & dims.keys() or (["batch"] if axes and "batch" in dims else []))
         return Binding(_sorted(dims), _sorted(standard_dims), _sorted(defaults), self._accepted, guessed)
+
+
+def fixed_dims(graph: Graph) -> dict[str, int]:
+    """The batch, height and width that the file fixes, where `--dim` can change them."""
+    open_names = Binder(replace(graph, dims=None), Sizes()).binding.accepted_flags
+    return {
+        name: size
+        for tensor, axis, name in _resizable_axes(graph)
+        if f"--dim {name}" not in open_names and isinstance(size := (tensor.declared_shape or ())[axis], int)
+    }
+
+
+def _resizable_axes(graph: Graph) -> list[tuple[Tensor, int, str]]:
+    """Each fixed axis of an input that is the batch or a side of an image. The first input to have one sets it."""
+    found: list[tuple[Tensor, int, str]] = []
+    sizes: dict[str, int] = {}
+    for tensor in (graph.tensors[tensor_id] for tensor_id in graph.inputs):
+        shape = tensor.declared_shape or ()
+        for axis, name in _standard_axes(shape).items():
+            if isinstance(size := shape[axis], int) and sizes.setdefault(name, size) == size:
+                found.append((tensor, axis, name))
+    return found if found and not _states_shapes(graph) else []
+
+
+def _standard_axes(shape: tuple[Dim, ...]) -> dict[int, str]:
+    channels = range(1, MAX_IMAGE_CHANNELS + 1)
+    if len(shape) == 4 and shape[1] in channels:
+        return {0: "batch", 2: "height", 3: "width"}
+    if len(shape) == 4 and shape[3] in channels:
+        return {0: "batch", 1: "height", 2: "width"}
+    # A recurrent network's input is [seq, batch, features].
+    is_time_major = len(shape) == 3 and shape[0] != 1 and shape[1] == 1
+    return {0: "batch"} if len(shape) >= 2 and not is_time_major else {}
+
+
+def _states_shapes(graph: Graph) -> bool:
+    return any(node.opset is None and not traits_of(node.costed_as).is_source for node in graph.nodes)
 
 
 def _told_apart(standards: dict[str, str | None], examples: dict[str, int]) -> dict[str, str | None]:

@@ -52,6 +52,12 @@ _PROFILE_HEADINGS = {
 @options.input_shape_option
 @click.option("--dtype", help="Element type for files that give none, and in place of an LLM config's.")
 @click.option("--trace", is_flag=True, help="Build a config's model with transformers and trace it. Needs torch.")
+@click.option(
+    "--inputs",
+    multiple=True,
+    metavar="ARG,...",
+    help="For StableHLO: the arguments that are inputs, by name or position. The rest are weights.",
+)
 @click.option("--replace", is_flag=True, help="Let --name overwrite a model from another source.")
 @options.jobs_option
 @options.scheduler_option

@@ -10,7 +10,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db.connection import HOW_TO_BEGIN
-from graphstore.db.library import literal
+from graphstore.db.spelling import literal
 from graphstore.errors import GraphstoreError, QueryError, did_you_mean, some_names
 from graphstore.version import COST_VERSION
 
@@ -83,9 +83,10 @@ def fetch_dicts(connection: Connection, query: str, parameters: Sequence[object]
 
 def records(connection: Connection, condition: str = "true", parameters: Sequence[object] = ()) -> list[Record]:
     query = f"""
+        FROM (SELECT model_id, model, source, tags, ingested_at, dims, digest, base_model, recipe FROM models)
+        JOIN _sources USING (model_id, model) JOIN _totals USING (model_id, model)
         SELECT model_id, model AS name, source, tags, ingested_at, checksum, fingerprint, is_named_by_user, dims,
                digest, node_count, base_model, recipe
-        FROM models JOIN _sources USING (model_id, model) JOIN _totals USING (model_id, model)
         WHERE {condition} ORDER BY model_id
     """
     return [Record(**row) for row in fetch_dicts(connection, query, parameters)]
@@ -101,7 +102,7 @@ def id_groups(connection: Connection, condition: str, nodes_per_group: int) -> l
     """The ids of these models, in runs that fit in memory together."""
     query = f"""
         SELECT list(model_id ORDER BY model_id) AS ids
-        FROM (SELECT model_id, sum(node_count + {_NODES_FOR_A_MODEL}) OVER (ORDER BY model_id) AS nodes_so_far
+        FROM (SELECT model_id, sum(_totals.node_count + {_NODES_FOR_A_MODEL}) OVER (ORDER BY model_id) AS nodes_so_far
               FROM models JOIN _totals USING (model_id) WHERE {condition})
         GROUP BY nodes_so_far // {nodes_per_group} ORDER BY ids[1]
     """

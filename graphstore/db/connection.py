@@ -7,21 +7,23 @@ and waits its turn.
 import os
 import random
 import re
-import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db import FORMAT_VERSIONS, library
+from graphstore.db import FORMAT_VERSIONS, files, library
+from graphstore.db.ownership import clash_text
 from graphstore.db.sharing import OpenFile, Turns, lasting_read_lock
+from graphstore.db.spelling import literal
 from graphstore.db.statement import interrupts_raised
 from graphstore.errors import DatabaseError
 
@@ -41,6 +43,7 @@ _SANDBOX = "SET enable_external_access = false; SET lock_configuration = true"
 _WRITER_MEMORY = "2GB"
 # Left to itself, a later DuckDB would write files that the oldest one we support cannot read.
 STORAGE_VERSION = "v2.0.0"
+_WRITE_FAILURES = (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException)
 _TURNS: dict[str, Turns] = {}
 
 
@@ -49,6 +52,8 @@ class _Cursors:
 
     def __init__(self, opened: OpenFile, closing: ExitStack) -> None:
         self.opened = opened
+        # What the user must rename, if anything.
+        self.clash: str | None = None
         self._closing = closing
         self._spare: list[Connection] = []
 
@@ -66,9 +71,11 @@ class _Cursors:
             return self._spare.pop()
         cursor, version = self._closing.enter_context(self.opened.connection.cursor()), self.opened.format_version
         if version != FORMAT_VERSIONS[-1] or not library.is_installed(cursor):
-            from graphstore.db.migrate import show_as_current
+            from graphstore.db.migrate import clashes, show_as_current
 
-            show_as_current(cursor, FORMAT_VERSIONS[FORMAT_VERSIONS.index(version) + 1 :])
+            taken = clashes(cursor, revisions := _revisions_after(version))
+            self.clash = clash_text(taken) if taken else None
+            show_as_current(cursor, revisions, taken)
         return cursor
 
 
@@ -96,7 +103,7 @@ class Database:
         self._wait_seconds = wait_seconds
         self.notify = notify or (lambda message: None)
         self._turns = _TURNS.setdefault(self._file, Turns())
-        self._is_checked = False
+        self._is_checked = self._has_warned = False
         self._memory_limit = memory_limit
 
     def like(self, path: Path) -> "Database":
@@ -123,7 +130,21 @@ class Database:
         Nested uses see one state, and unless told share one cursor.
         """
         with self._held() as cursors, nullcontext(cursors.shared) if shared else cursors.own() as connection:
-            yield connection
+            if cursors.clash and not self._has_warned:
+                self._has_warned = True
+                self.notify(f"Warning: in {self.path}, {cursors.clash}")
+            try:
+                yield connection
+            except (duckdb.BinderException, duckdb.CatalogException):
+                if cursors.clash:
+                    raise DatabaseError(f"in {self.path}, {cursors.clash}") from None
+                raise
+
+    def require_no_clash(self) -> None:
+        """For a reader that must not take the user's tables for ours."""
+        with self._held() as cursors:
+            if cursors.shared and cursors.clash:
+                raise DatabaseError(f"in {self.path}, {cursors.clash}")
 
     @contextmanager
     def lending(self) -> Iterator[Connection]:
@@ -144,7 +165,7 @@ class Database:
         """One transaction: committed if the block ends normally, otherwise without a trace."""
         with self.locked(create) as connection:
             connection.begin()
-            library.refresh(connection)
+            self._refresh_library(connection)
             yield connection
             connection.commit()
 
@@ -158,13 +179,11 @@ class Database:
         if self._file in _READING.lent:
             raise DatabaseError(f"cannot write to {self.path} while a connection of engine() is open. Close that first")
         self.prepare()
-        with self._turns.writing(), self.write_errors():
-            with self._connect(read_only=False) as connection:
-                if (version := self._format_version(connection)) == FORMAT_VERSIONS[-1]:
-                    yield connection
-                    return
-            self._migrate(version)
-            with self._connect(read_only=False) as connection:
+        # Closing any descriptor of the file drops DuckDB's lock, so ours is closed last.
+        with self._turns.writing(), self.write_errors(), ExitStack() as last, self._connect(False) as connection:
+            if (version := self._format_version(connection)) != FORMAT_VERSIONS[-1]:
+                self._upgrade(connection, version, last.enter_context(open(self._file, "rb")))
+            with files.log_beside(self._file):
                 yield connection
 
     def prepare(self) -> None:
@@ -181,25 +200,25 @@ class Database:
         try:
             with interrupts_raised():
                 yield
-        except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException, OSError) as error:
+        except (*_WRITE_FAILURES, OSError) as error:
             raise DatabaseError(
                 f"cannot write to {self.path}: {_first_line(error)}. What was stored before is intact. "
                 "Check the free space and the permissions, then run the command again"
+            ) from None
+        except duckdb.ConstraintException as error:
+            raise DatabaseError(
+                f"a constraint that was added to {self.path} refuses the write: {_first_line(error)}. "
+                "What was stored before is intact"
             ) from None
 
     @contextmanager
     def drafting(self, replace: bool = False) -> Iterator[str]:
         """A name to build the file under, so that a crash never leaves half a database in its place."""
-        draft = f"{self._file}.{uuid.uuid4().hex[:8]}.new"
-        try:
-            with self.write_errors():
-                os.makedirs(os.path.dirname(draft), exist_ok=True)
-                yield draft
-                if os.path.exists(f"{self._file}.wal") and (replace or not self.exists()):
-                    self._set_log_aside()
-                (os.replace if replace else _publish)(draft, self._file)
-        finally:
-            discard(draft)
+        with self.write_errors(), files.draft_beside(self._file, ".new") as draft:
+            yield draft
+            if os.path.exists(f"{self._file}.wal") and (replace or not self.exists()):
+                self._set_log_aside()
+            (os.replace if replace else files.publish)(draft, self._file)
 
     def _set_log_aside(self) -> None:
         """DuckDB would replay it into the new file. It is kept, since its database may only have been moved."""
@@ -247,20 +266,48 @@ class Database:
             sandbox(connection, self._memory_limit)
             yield OpenFile(connection, version, file)
 
-    def _migrate(self, version: str) -> None:
-        from graphstore.db.migrate import migrate
+    def _refuse_clashes(self, connection: Connection, revisions: Sequence[str]) -> None:
+        from graphstore.db.migrate import clashes
 
+        if taken := clashes(connection, revisions):
+            raise DatabaseError(f"{self.path} is unchanged, since {clash_text(taken)}")
+
+    def _refresh_library(self, connection: Connection) -> None:
+        if library.is_installed(connection):
+            return
+        if library.is_later(connection):
+            library.install_temporarily(connection)
+        else:
+            self._refuse_clashes(connection, ())
+            library.install(connection)
+
+    def _upgrade(self, connection: Connection, version: str, content: BinaryIO) -> None:
+        from graphstore.db.migrate import upgrade
+
+        self._refuse_clashes(connection, revisions := _revisions_after(version))
+        connection.execute("CHECKPOINT")  # folds in the log of a crashed writer
+        names = (f"{self._file}.format-{version}{'' if number == 1 else f'.{number}'}.bak" for number in count(1))
+        kept = next(name for name in names if not os.path.lexists(name))
+        with files.draft_beside(kept, ".new") as draft:
+            files.write_copy(content, draft)
+            files.copy_access(os.stat(self._file), draft)
+            files.publish(draft, kept)
         try:
-            with interrupts_raised():
-                self._when_free(lambda: migrate(self._file, then=library.install), is_writer=True)
+            with interrupts_raised(), files.log_beside(self._file):
+                upgrade(connection, revisions)
         except duckdb.Error as error:
+            if isinstance(error, _WRITE_FAILURES):
+                advice = "Check the free space and the permissions"
+            else:
+                os.unlink(kept)
+                advice = "If that names something of your own, rename or drop it in a DuckDB client"
             raise DatabaseError(
                 f"{self.path} is in an older format and could not be upgraded ({_first_line(error)}). "
-                "It is unchanged. Copy it to a writable folder with free space, and open the copy"
+                f"It is unchanged. {advice}"
             ) from None
         self.notify(
             f"Upgraded {self.path} from format {version} to {FORMAT_VERSIONS[-1]}. "
-            "Older releases of graphstore can no longer open it"
+            f"Older releases of graphstore can no longer open it, so the file as it was is kept as {kept}"
         )
 
     def _create(self) -> None:
@@ -274,12 +321,15 @@ class Database:
             connection.commit()
             connection.execute("CHECKPOINT")
 
-    def _connect(self, read_only: bool) -> Connection:
-        config = {**_OFFLINE, "python_enable_replacements": False}
-        if read_only:
-            # By default a large sort would spill beside the database, whose folder may be read-only.
-            config["temp_directory"] = os.path.join(tempfile.gettempdir(), f"graphstore-{os.getpid()}")
-        else:
+    @contextmanager
+    def _connect(self, read_only: bool) -> Iterator[Connection]:
+        # By default a large sort would spill beside the database, where anyone could read it.
+        with files.spill_folder() as spill, self._connection(read_only, spill) as connection:
+            yield connection
+
+    def _connection(self, read_only: bool, spill: str) -> Connection:
+        config = {**_OFFLINE, "python_enable_replacements": False, "temp_directory": spill}
+        if not read_only:
             config["memory_limit"] = _WRITER_MEMORY
         while True:
             inode = os.stat(self._file).st_ino
@@ -358,25 +408,14 @@ class Database:
 def sandbox(connection: Connection, memory_limit: str | None) -> None:
     if memory_limit is not None:
         try:
-            connection.execute(f"SET memory_limit = {library.literal(memory_limit)}")
+            connection.execute(f"SET memory_limit = {literal(memory_limit)}")
         except duckdb.Error as error:
             raise DatabaseError(f"cannot work within {memory_limit!r} of memory: {_first_line(error)}") from None
     connection.execute(_SANDBOX)
 
 
-def discard(draft: str) -> None:
-    for leftover in (draft, f"{draft}.wal"):
-        with suppress(OSError):
-            os.unlink(leftover)
-
-
-def _publish(draft: str, path: str) -> None:
-    """Unlike a rename, a link never replaces a database that another process has just made."""
-    try:
-        os.link(draft, path)
-    except OSError:
-        if not os.path.exists(path):  # a file system with no links
-            os.rename(draft, path)
+def _revisions_after(version: str) -> Sequence[str]:
+    return FORMAT_VERSIONS[FORMAT_VERSIONS.index(version) + 1 :]
 
 
 def _first_line(error: Exception) -> str:

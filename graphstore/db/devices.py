@@ -8,7 +8,8 @@ from typing import NamedTuple
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db.catalog import labels_from
-from graphstore.db.library import SHIPPED_FILE, values_query
+from graphstore.db.library import SHIPPED_FILE
+from graphstore.db.spelling import values_query
 from graphstore.errors import GraphstoreError, QueryError, did_you_mean
 from graphstore.ir.dtypes import parse_dtype
 from graphstore.limits import MAX_COUNT

@@ -2,12 +2,13 @@
 
 import json
 import re
+import uuid
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import groupby
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore import metrics
+from graphstore.db import ownership
+from graphstore.db.spelling import literal, quoted
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.resources import data_dir
 from graphstore.version import __version__
@@ -27,12 +30,11 @@ SHIPPED_FILE = Path(__file__).with_name("devices.toml")
 _HEAD = re.compile(
     r"(?P<comment>(?:^--.*\n)*)^(?P<sql>CREATE OR REPLACE (?P<kind>VIEW|MACRO) (?P<name>\w+))", re.MULTILINE
 )
-_INSTALLED = """
-SELECT view_name, 'VIEW' FROM duckdb_views() WHERE database_name = current_database() AND schema_name = 'main'
-UNION
-SELECT function_name, if(function_type = 'macro', 'MACRO', 'MACRO TABLE') FROM duckdb_functions()
-WHERE database_name = current_database() AND schema_name = 'main'
-"""
+# DuckDB gives a macro the tables of the caller's current database, wherever the macro itself is stored. So each
+# public one holds its file's identity, and compares it with the current database's.
+_OTHER_DATABASE = (
+    "error('this macro belongs to another database than the current one, whose models it would read. Run USE first')"
+)
 
 
 @dataclass(frozen=True)
@@ -138,79 +140,92 @@ def is_installed(connection: Connection) -> bool:
     return _setting(connection, "library") == _edition()
 
 
-def refresh(connection: Connection) -> None:
-    """Installs this release's library, unless the file has it or a later release's."""
-    installed = _setting(connection, "library")
-    if _release_of(installed) > _release_of(_edition()):
-        install_temporarily(connection)
-    elif installed != _edition():
-        install(connection)
+def installed_names(connection: Connection) -> frozenset[str]:
+    """The views and macros in the file that are ours."""
+    recorded = frozenset(_setting(connection, "definitions").split())
+    return recorded if "model_summary" in recorded else recorded | ownership.released("definitions")
+
+
+def is_later(connection: Connection) -> bool:
+    """Whether the file has the library of a later release, which is never overwritten."""
+    return _release_of(_setting(connection, "library")) > _release_of(_edition())
 
 
 def _release_of(edition: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", edition.partition("-")[0])[:3]]
 
 
-def install(connection: Connection) -> None:
-    """With every comment, and in place of the earlier library. The user's own views and macros stay."""
+def install(connection: Connection, is_copy: bool = False) -> None:
+    """With every comment, and in place of the earlier library. The user's own views, macros and comments stay."""
     from graphstore.db import schema
     from graphstore.db.devices import install_shipped
 
-    install_shipped(connection)
-    statements = []
-    if retired := set(_setting(connection, "definitions").split()) - definitions().keys():
-        found = connection.execute(_INSTALLED).fetchall()
-        statements += [f"DROP {kind} {quoted(name)}" for name, kind in found if name in retired]
-    statements += [definition.sql for definition in definitions().values()]
+    types = schema.column_types()
+    with ownership.keeping_columns(connection, {"devices": types["devices"]}, "is_shipped"):
+        install_shipped(connection)
+    identity = _setting(connection, "identity")
+    if is_copy or not identity:
+        identity = uuid.uuid4().hex
+    retired = installed_names(connection) - definitions().keys() if _setting(connection, "definitions") else set()
+    found = ownership.objects(connection) if retired else []
+    statements = [f"DROP {o.kind} {quoted(o.name)}" for o in found if o.schema == "main" and o.name in retired]
+    statements.append(f"CREATE OR REPLACE MACRO _identity() AS {literal(identity)}")
+    statements += [_guarded(definition, identity) for definition in definitions().values()]
+
+    ours = dict(_comments()) | {ownership.comment_target("TABLE", "_graphstore"): identity}
+    earlier = ownership.released("comments").union(_setting(connection, "comments").split())
+    theirs = ownership.users_comments(connection, earlier)
+    statements += [f"COMMENT ON {target} IS {literal(theirs.get(target, text))}" for target, text in ours.items()]
+
     settings = {
         "library": _edition(),
+        "identity": identity,
         "definitions": " ".join(definitions()),
-        "columns": json.dumps(schema.column_types()),
+        "columns": json.dumps(types),
+        "comments": " ".join(map(ownership.checksum, ours.values())),
     }
     rows = ", ".join(f"({literal(key)}, {literal(value)})" for key, value in settings.items())
-    statements += [*_comments(), f"DELETE FROM _graphstore WHERE key IN {tuple(settings)}"]
+    statements.append(f"DELETE FROM _graphstore WHERE key IN {tuple(settings)}")
     connection.execute("\n;".join([*statements, f"INSERT INTO _graphstore VALUES {rows}"]))
 
 
-def install_temporarily(connection: Connection) -> None:
-    """For this connection alone."""
-    statements = (d.sql.replace("CREATE OR REPLACE", "CREATE OR REPLACE TEMP", 1) for d in definitions().values())
-    connection.execute("\n;".join(statements))
+def _guarded(definition: Definition, identity: str) -> str:
+    """COLUMNS makes the test once, as the query is bound, so also where there would be no rows."""
+    if definition.kind == "VIEW" or definition.name.startswith("_") or "FROM" not in definition.sql:
+        return definition.sql
+    is_own = f"if(_identity() = {literal(identity)}, true, {_OTHER_DATABASE})"
+    if definition.kind == "MACRO":
+        head, words, body = definition.sql.partition(") AS")
+        return f"{head}{words} CASE WHEN {is_own} THEN ({body}\n) END"
+    head, words, body = definition.sql.partition(") AS TABLE")
+    return f"{head}{words} SELECT COLUMNS(lambda _column: {is_own}) FROM ({body}\n)"
 
 
-def _comments() -> Iterator[str]:
+def install_temporarily(connection: Connection, taken: Collection[str] = ()) -> None:
+    """For this connection alone. The user's objects of the names in `taken` stay in sight, at the price of ours."""
+    statements = [
+        definition.sql.replace("CREATE OR REPLACE", "CREATE OR REPLACE TEMP", 1)
+        for definition in definitions().values()
+        if definition.name not in taken
+    ]
+    if not taken:
+        connection.execute("\n;".join(statements))
+        return
+    for statement in statements:
+        with suppress(duckdb.BinderException, duckdb.CatalogException):
+            connection.execute(statement)
+
+
+def _comments() -> Iterator[tuple[str, str]]:
+    """What each is on, and its text."""
     for name, (comment, columns) in _tables().items():
-        yield f"COMMENT ON TABLE {name} IS {literal(comment)}"
-        yield from (f'COMMENT ON COLUMN {name}."{c}" IS {literal(text)}' for c, text in columns.items())
+        yield ownership.comment_target("TABLE", name), comment
+        yield from ((ownership.comment_target("COLUMN", name, column), text) for column, text in columns.items())
     for definition in definitions().values():
-        yield f"COMMENT ON {definition.kind} {definition.name} IS {literal(definition.purpose)}"
+        yield ownership.comment_target(definition.kind, definition.name), definition.purpose
         if definition.kind == "VIEW":
             for column, text in definition.columns.items():
-                yield f'COMMENT ON COLUMN {definition.name}."{column}" IS {literal(text)}'
-
-
-def literal(text: str) -> str:
-    """For the library's own text, in statements that take no parameters."""
-    return "'" + text.replace("'", "''") + "'"
-
-
-def values_query(rows: Sequence[Mapping[str, Any]]) -> str:
-    """A subquery with no parameters, so that a view can hold it. A column's type follows from its values."""
-
-    def spelled(value: Any) -> str:
-        if value is None or isinstance(value, bool):
-            return "NULL" if value is None else str(value)
-        if isinstance(value, str):
-            return literal(value)
-        return f"'{value}'::{'HUGEINT' if isinstance(value, Integral) else 'DOUBLE'}"
-
-    columns = list(rows[0])
-    values = (", ".join(spelled(row[column]) for column in columns) for row in rows)
-    return f"(FROM (VALUES ({'), ('.join(values)})) _given({', '.join(columns)}))"
-
-
-def quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
+                yield ownership.comment_target("COLUMN", definition.name, column), text
 
 
 def public_definitions() -> dict[str, Definition]:

@@ -2,40 +2,52 @@
 
 import os
 import shutil
-import stat
 import threading
+from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
+from graphstore.db import files, library
 from graphstore.db.catalog import MODEL_TABLES
-from graphstore.db.connection import STORAGE_VERSION, Database, discard
-from graphstore.db.library import literal, quoted
+from graphstore.db.connection import STORAGE_VERSION, Database
+from graphstore.db.spelling import literal, quoted
 from graphstore.errors import DatabaseError
 
 # Threads share the open file, and with it the position in it.
 _ONE_COPY = threading.Lock()
 _EDGES = "edges e JOIN nodes dst ON dst.model_id = e.model_id AND dst.node_id = e.dst_node_id"
+_TABLES = "SELECT schema_name, table_name FROM duckdb_tables() WHERE database_name = current_database()"
+_FOREIGN_KEYS = """
+SELECT schema_name, table_name, constraint_column_names, referenced_table, referenced_column_names
+FROM duckdb_constraints() WHERE database_name = current_database() AND constraint_type = 'FOREIGN KEY'
+"""
+
+
+class _ForeignKey(NamedTuple):
+    columns: list[str]
+    parent: str
+    parent_columns: list[str]
 
 
 def compact(database: Database) -> tuple[int, int]:
     """Returns the file's bytes before and after. A crash at any point leaves one whole database in place."""
     path = os.path.realpath(database.path)
-    draft = f"{path}.compacting"
-    with database.locked(create=False) as connection:
+    with database.locked(create=False) as connection, files.draft_beside(path, ".compacting") as draft:
         # With the log emptied into the file, the new file cannot meet the old one's log.
         connection.execute("CHECKPOINT; PRAGMA disable_checkpoint_on_shutdown")
-        before = os.path.getsize(path)
+        before = os.stat(path)
         try:
-            discard(draft)
             _copy(connection, draft)
-            if os.path.getsize(draft) < before:
-                shutil.copymode(path, draft)
-                os.replace(draft, path)
-        finally:
-            discard(draft)
-        return before, os.path.getsize(path)
+        except (duckdb.ConstraintException, duckdb.CatalogException, duckdb.BinderException) as error:
+            cause = str(error).partition("\n")[0]
+            raise DatabaseError(f"something of your own cannot be copied ({cause}), so nothing is changed") from None
+        if os.path.getsize(draft) < before.st_size:
+            files.copy_access(before, draft)
+            os.replace(draft, path)
+        return before.st_size, os.path.getsize(path)
 
 
 def _copy(connection: Connection, draft: str) -> None:
@@ -43,32 +55,68 @@ def _copy(connection: Connection, draft: str) -> None:
     ((name,),) = connection.execute("SELECT current_database()").fetchall()
     old, new = quoted(name), quoted(f"{name} compacted")
     connection.execute(f"ATTACH {literal(draft)} AS {new} (STORAGE_VERSION '{STORAGE_VERSION}')")
-    connection.execute(f"COPY FROM DATABASE {old} TO {new}; CHECKPOINT {new}")
-    listing = "SELECT schema_name, table_name FROM duckdb_tables() WHERE database_name = current_database()"
-    for schema, table in connection.execute(listing).fetchall():
-        counts = (f"(SELECT count(*) FROM {side}.{quoted(schema)}.{quoted(table)})" for side in (old, new))
-        if connection.execute("SELECT " + " = ".join(counts)).fetchall() != [(True,)]:
+    connection.execute(f"COPY FROM DATABASE {old} TO {new} (SCHEMA)")
+    keys: dict[tuple[str, str], list[_ForeignKey]] = {table: [] for table in connection.execute(_TABLES).fetchall()}
+    for schema, table, *key in connection.execute(_FOREIGN_KEYS).fetchall():
+        keys[schema, table].append(_ForeignKey(*key))
+    parents = {(schema, t): {(schema, k.parent) for k in own if k.parent != t} for (schema, t), own in keys.items()}
+    for schema, table in TopologicalSorter(parents).static_order():
+        source, target = (f"{side}.{quoted(schema)}.{quoted(table)}" for side in (old, new))
+        _copy_rows(connection, source, target, [key for key in keys[schema, table] if key.parent == table])
+        if connection.execute(f"SELECT (SELECT count(*) FROM {source}) <> count(*) FROM {target}").fetchall()[0][0]:
             raise DatabaseError(f"the copy of table {table} is not whole, so the database is left as it is")
+    connection.execute(f"CHECKPOINT {new}")
+
+
+def _copy_rows(connection: Connection, source: str, target: str, keys_to_itself: list[_ForeignKey]) -> None:
+    """DuckDB checks a key against the rows from before the statement. So such a table goes a generation at a time."""
+    names = [quoted(name) for name in connection.sql(f"FROM {source}").columns]
+    stored = ", ".join(name for name in names if _is_insertable(connection, target, name))
+    insert = f"INSERT INTO {target} ({stored}) SELECT {stored} FROM {source} s"
+    if not keys_to_itself:
+        connection.execute(insert)
+        return
+    has_parents = []
+    for key in keys_to_itself:
+        pairs = [(f"s.{quoted(own)}", f"t.{quoted(theirs)}") for own, theirs in zip(key.columns, key.parent_columns)]
+        is_root = " OR ".join(f"{own} IS NULL" for own, _ in pairs)
+        has_parents.append(f"({is_root} OR EXISTS (FROM {target} t WHERE {' AND '.join(map(' = '.join, pairs))}))")
+    connection.execute(f"CREATE OR REPLACE TEMP TABLE _waiting AS SELECT rowid AS place FROM {source}")
+    while True:
+        connection.execute(f"""
+            CREATE OR REPLACE TEMP TABLE _ready AS
+            SELECT rowid AS place FROM {source} s WHERE rowid IN (FROM _waiting) AND {" AND ".join(has_parents)};
+            DELETE FROM _waiting WHERE place IN (FROM _ready)""")
+        if connection.execute(f"{insert} WHERE rowid IN (FROM _ready)").fetchall() == [(0,)]:
+            return
+
+
+def _is_insertable(connection: Connection, table: str, column: str) -> bool:
+    """A generated column is not, and the catalog does not say which those are."""
+    try:
+        connection.execute(f"EXPLAIN INSERT INTO {table} ({column}) VALUES (NULL)")
+    except duckdb.BinderException:
+        return False
+    return True
 
 
 def backup(database: Database, path: Path, replace: bool) -> None:
-    """A copy of the bytes, in whatever format they are, with the log of a crashed writer folded in."""
+    """A copy of the file, in whatever format it is, with the log of a crashed writer folded in."""
     target, source = database.like(path), os.path.realpath(database.path)
     if os.path.realpath(path) in (source, f"{source}.wal"):
         raise DatabaseError(f"{path} is the database itself. Choose another path")
     if target.exists() and not (replace and path.is_file()):
         raise DatabaseError(f"{path} exists already. Choose another path, or overwrite a file with --replace")
     with database.content() as content, target.drafting(replace) as draft:
-        with _ONE_COPY, open(draft, "wb") as copy:
-            content.seek(0)
-            shutil.copyfileobj(content, copy)
-            copy.flush()
-            os.fsync(copy.fileno())
+        with _ONE_COPY:
+            files.write_copy(content, draft)
         if os.path.exists(f"{source}.wal"):
             shutil.copyfile(f"{source}.wal", f"{draft}.wal")
-            with duckdb.connect(f"duckdb:{draft}") as connection:
-                connection.execute("CHECKPOINT")
-        os.chmod(draft, os.stat(source).st_mode | stat.S_IWUSR)
+        with duckdb.connect(f"duckdb:{draft}") as connection:
+            if library.is_installed(connection):
+                library.install(connection, is_copy=True)
+            connection.execute("CHECKPOINT")
+        files.copy_access(os.stat(source), draft)
 
 
 def _numbered(table: str, key: str, total: str) -> str:

@@ -208,7 +208,7 @@ _model_table("_timings", "Private: measurements kept for when a model returns to
 _model_table("plans", "The memory plan that `plan --save` made for a model. Costing the model again drops it.", {
     "runtime": (_TEXT, "The runtime whose planner and needs it follows; ideal is the activations alone."),
     "alignment": (_COUNT, "Each offset is a multiple of this."),
-    "arena_bytes": (_COUNT, "Bytes of the one arena: planned_bytes + persistent_bytes."),
+    "arena_bytes": (_COUNT, "All that the runtime must be given: planned_bytes + persistent_bytes."),
     "planned_bytes": (_COUNT, "The part that activations and scratch buffers share."),
     "persistent_bytes": (_COUNT, "The part that the runtime keeps for as long as the model is loaded."),
     "unshared_bytes": (_COUNT, "Bytes with a buffer of its own for each."),
@@ -216,7 +216,7 @@ _model_table("plans", "The memory plan that `plan --save` made for a model. Cost
 })  # fmt: skip
 
 _model_table("plan_offsets", "Where a saved plan puts each activation buffer.", {
-    "tensor_id": (_ID, "The tensor that owns the buffer."),
+    "tensor_id": (_ID, "The tensor that owns the buffer; NULL for a kernel's scratch buffer."),
     "offset_bytes": (_COUNT, "Its place in the arena."),
     "bytes": (_COUNT, "Its bytes."),
     "first_step": (_ID, "The step that writes it."),

@@ -1,6 +1,7 @@
 """Puts models into the tables. Every function runs inside the caller's transaction."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate, groupby
@@ -13,6 +14,8 @@ from duckdb import DuckDBPyConnection as Connection
 from graphstore.db.catalog import GRAPH_TABLES, among, remove_models
 from graphstore.db.history import keeping_history
 from graphstore.db.library import column_types
+from graphstore.db.lineage import keeping_true_variants
+from graphstore.db.ownership import keeping_columns
 from graphstore.db.packing import ids_array, repeated
 from graphstore.db.result import ARROW_TYPES, ID, TEXT
 from graphstore.db.rows import LAYOUTS, ModelRows
@@ -50,10 +53,23 @@ def store_models(connection: Connection, entries: Sequence[Entry], is_same_graph
     """Replaces any model with the same id. Its timings and sweeps stay if its graph does."""
     query = f"SELECT model_id FROM models WHERE {among([entry.model_id for entry in entries])}"
     replaced = [model_id for (model_id,) in connection.execute(query).fetchall()]
-    with keeping_history(connection, replaced, is_same_graph):
-        remove_models(connection, replaced, GRAPH_TABLES)
+    with replacing_models(connection, replaced, is_same_graph):
         if entries:
             _insert_models(connection, entries)
+
+
+@contextmanager
+def replacing_models(connection: Connection, model_ids: Collection[int], is_same_graph: bool = False) -> Iterator[None]:
+    """Removes these models' rows, for the block to insert new ones. What is the user's passes on to those."""
+    types = column_types(connection) if model_ids else {}
+    ours = {table: types[table] for table in GRAPH_TABLES if table in types}
+    with (
+        keeping_true_variants(connection, () if is_same_graph else model_ids),
+        keeping_history(connection, model_ids, is_same_graph),
+        keeping_columns(connection, ours, among(model_ids)),
+    ):
+        remove_models(connection, model_ids, GRAPH_TABLES)
+        yield
 
 
 def _insert_models(connection: Connection, entries: Sequence[Entry]) -> None:
@@ -70,11 +86,13 @@ def _insert_models(connection: Connection, entries: Sequence[Entry]) -> None:
 def store_sweeps(connection: Connection, records: list[dict[str, Any]]) -> None:
     """Replaces any row for the same model and dims."""
     if records:
+        models = among({record["model_id"] for record in records})
         connection.register("incoming", table_of(connection, "sweeps", records))
-        connection.execute(f"""
-            DELETE FROM sweeps s WHERE {among({record["model_id"] for record in records})}
-            AND EXISTS (FROM incoming i WHERE i.model_id = s.model_id AND i.dims = s.dims)""")
-        insert_records(connection, "sweeps", records)
+        with keeping_columns(connection, {"sweeps": column_types(connection)["sweeps"]}, models):
+            connection.execute(f"""
+                DELETE FROM sweeps s WHERE {models}
+                AND EXISTS (FROM incoming i WHERE i.model_id = s.model_id AND i.dims = s.dims)""")
+            insert_records(connection, "sweeps", records)
 
 
 def insert_records(connection: Connection, table: str, records: list[dict[str, Any]]) -> None:

@@ -1,11 +1,11 @@
-"""The web server. It listens on the loopback address, and answers only pages that it served itself."""
+"""The web server. It listens on the loopback address, and answers only whoever has its token."""
 
 import asyncio
 import os
+import secrets
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from urllib.parse import parse_qs
@@ -13,7 +13,7 @@ from urllib.parse import parse_qs
 import uvicorn
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
@@ -36,6 +36,7 @@ _HEADERS = {
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
 _ANSWERS: dict[str, Callable[[Reader, State], Record | str]] = {
@@ -52,28 +53,41 @@ _ANSWERS: dict[str, Callable[[Reader, State], Record | str]] = {
 }
 
 
-class _LocalOnly:
-    """The Host stops a site whose name points at this machine, and the Origin any other that calls it."""
+class _OwnerOnly:
+    """The token stops the machine's other users, the Host a site whose name points here, and the Origin any other site.
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    The token comes in the address. A cookie then carries it for the page's own requests.
+    """
+
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app, self._token = app, token
+
+    def _is_token(self, text: str) -> bool:
+        return secrets.compare_digest(text.encode(errors="replace"), self._token.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
-            await send(message)
-
-        headers = Headers(scope=scope)
-        name, colon, port = (host := headers.get("host", "")).partition(":")
+        request = Request(scope)
+        name, colon, port = (host := request.headers.get("host", "")).partition(":")
         # Any port, since a tunnel may give it another.
         is_local = name in (_LOOPBACK, "localhost") and (port.isdecimal() or not colon)
-        is_own = headers.get("origin") in (None, f"http://{host}")
-        refusal = PlainTextResponse("The explorer answers only its own pages, at the address that it printed.", 403)
-        await (self._app if is_local and is_own else refusal)(scope, receive, send_with_headers)
+        is_own = is_local and request.headers.get("origin") in (None, f"http://{host}")
+        # A browser shares cookies between ports.
+        cookie = f"graphstore-{port}"
+        is_in_address = is_own and self._is_token(request.query_params.get("token", ""))
+        is_allowed = is_in_address or (is_own and self._is_token(request.cookies.get(cookie, "")))
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                (headers := MutableHeaders(scope=message)).update(_HEADERS)
+                if is_in_address:
+                    headers["Set-Cookie"] = f"{cookie}={self._token}; Path=/; HttpOnly; SameSite=Strict"
+            await send(message)
+
+        refusal = PlainTextResponse("Open the whole address that `graphstore explore` printed, with its token.", 403)
+        await (self._app if is_allowed else refusal)(scope, receive, send_with_headers)
 
 
-def _application(source: Source, running: set[threading.Event]) -> Starlette:
+def _application(source: Source, running: set[threading.Event], token: str) -> Starlette:
     """`running` holds the event that cancels each request in progress."""
 
     async def answer(request: Request) -> Response:
@@ -111,11 +125,11 @@ def _application(source: Source, running: set[threading.Event]) -> Starlette:
             for name in ("charts.js", "labels.js", "theme.css")
         ),
     ]
-    return Starlette(routes=routes, middleware=[Middleware(_LocalOnly)])
+    return Starlette(routes=routes, middleware=[Middleware(_OwnerOnly, token)])
 
 
 def listen(port: int | None) -> socket.socket:
-    """By default at the usual port, so that bookmarks and history last, or at any if that is taken."""
+    """By default at the usual port, so that the history lasts, or at any if that is taken."""
     try:
         return socket.create_server((_LOOPBACK, _USUAL_PORT if port is None else port))
     except OSError as error:
@@ -125,15 +139,15 @@ def listen(port: int | None) -> socket.socket:
         raise GraphstoreError(f"cannot listen on port {port}: {cause}. Choose another, or --port 0") from None
 
 
-def address_of(listener: socket.socket) -> str:
-    return f"http://{_LOOPBACK}:{listener.getsockname()[1]}/"
-
-
 class Server(uvicorn.Server):
     def __init__(self, source: Source) -> None:
         self._running: set[threading.Event] = set()
-        app = _application(source, self._running)
+        self._token = secrets.token_hex(24)
+        app = _application(source, self._running, self._token)
         super().__init__(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))
+
+    def address(self, listener: socket.socket) -> str:
+        return f"http://{_LOOPBACK}:{listener.getsockname()[1]}/?token={self._token}"
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """It would otherwise wait for a long query to end."""
@@ -142,7 +156,7 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(source: Source, listener: socket.socket) -> None:
-    """Until Ctrl-C."""
-    with suppress(KeyboardInterrupt):
-        Server(source).run([listener])
+def launcher(address: str, folder: Path) -> str:
+    """The address of a page in `folder` that leads to `address`. Every user can read a browser's command line."""
+    (page := folder / "graphstore.html").write_text(f'<meta http-equiv="refresh" content="0; url={address}">')
+    return page.as_uri()

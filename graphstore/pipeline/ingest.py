@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.util import find_spec
@@ -18,6 +18,7 @@ from graphstore.analysis.results import Sizes
 from graphstore.db import catalog
 from graphstore.db.catalog import Record, labels_from, one_of
 from graphstore.db.connection import Database
+from graphstore.db.exported import Exported, restore, take_from
 from graphstore.db.rows import ModelRows, rows_of
 from graphstore.db.writer import Entry, store_models
 from graphstore.errors import GraphstoreError, NotAModelError, missing_extra
@@ -52,6 +53,7 @@ class Arrival:
     source: str | None
     rows: ModelRows
     fingerprint: str | None = None
+    exported: Exported = field(default_factory=Exported)
 
 
 def predecessor(same_source: list[Record], name: str | None) -> Record | None:
@@ -68,7 +70,7 @@ def resolve_and_store(connection: Connection, arrivals: list[Arrival], placement
     names = catalog.Names(connection, (n for s in sources for n in islice(names_for(s or "graph"), _LIKELY_NAMES)))
     now = datetime.now(UTC).replace(tzinfo=None)
 
-    entries, outcomes, unchanged = [], [], {}
+    entries, outcomes, unchanged, exported = [], [], {}, {}
     for arrival in arrivals:
         source, rows = arrival.source, arrival.rows
         old = predecessor([*chain(*related.values())] if placement.name else related[source], placement.name)
@@ -82,7 +84,7 @@ def resolve_and_store(connection: Connection, arrivals: list[Arrival], placement
         status: Status
         if old and not is_other and old.checksum == rows.checksum:
             status, name = "unchanged", old.name
-            unchanged[old.model_id] = arrival.fingerprint
+            unchanged[model_id := old.model_id] = arrival.fingerprint
         else:
             status = "replaced" if old else "added"
             name = old.name if old else placement.name or free_name(source or "graph", names)
@@ -91,10 +93,12 @@ def resolve_and_store(connection: Connection, arrivals: list[Arrival], placement
             named = old.is_named_by_user if old else placement.name is not None
             origin = (rows.checksum, arrival.fingerprint, named)
             entries.append(Entry(model_id, name, rows, source, tags, now, *origin))
+        exported[model_id, name] = arrival.exported
         outcomes.append(Outcome(status, name, source, dims=rows.binding.dims, **_remarks(rows)))
     catalog.add_tags(connection, dict.fromkeys(unchanged, placement.tags))
     catalog.set_fingerprints(connection, unchanged)
     store_models(connection, entries)
+    restore(connection, exported)
     return outcomes
 
 
@@ -109,8 +113,9 @@ def placement_from(name: str | None, tags: str | Iterable[str], replace: bool) -
     return Placement(name, labels_from(tags, "a tag"), replace)
 
 
-def read_options_from(dtype: str | None, trace: bool) -> ReadOptions:
-    return ReadOptions(None if dtype is None else parse_dtype(dtype), trace)
+def read_options_from(dtype: str | None, trace: bool, inputs: Iterable[str]) -> ReadOptions:
+    names = tuple(name.strip() for text in inputs for name in text.split(",") if name.strip())
+    return ReadOptions(None if dtype is None else parse_dtype(dtype), trace, inputs=names)
 
 
 def ingest_files(
@@ -160,7 +165,7 @@ def ingest_files(
                 "flags": sorted(rows.binding.accepted_flags),
                 "remarks": _remarks(rows),
             }
-            arrival = Arrival(candidate.location, rows, json.dumps(fingerprint))
+            arrival = Arrival(candidate.location, rows, json.dumps(fingerprint), result.exported)
             if placement.name is None:
                 batcher.add(arrival, rows.size_bytes)
                 continue
@@ -215,6 +220,7 @@ def read_and_cost(location: str, options: ReadOptions, sizes: Sizes) -> TaskResu
     with guarded_task() as result:
         source = _open(location)
         graph = read_graph(source, replace(options, dims=sizes.dims))
+        result.exported = take_from(graph)
         result.rows = rows_of(analyse(retraced(graph, sizes), sizes))
         result.file_stats = source.file_stats()
     return result

@@ -1,6 +1,7 @@
 """Copies the models of another database into this one, a group of whole models at a time."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, count, groupby
@@ -11,17 +12,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db import catalog
-from graphstore.db.catalog import GRAPH_TABLES, Record, among, one_of
+from graphstore.db import catalog, library, ownership
+from graphstore.db.catalog import GRAPH_TABLES, MODEL_TABLES, Record, among, one_of
 from graphstore.db.connection import Database
-from graphstore.db.history import State, add_history, history_of, keeping_history, states_of
-from graphstore.db.library import literal
+from graphstore.db.history import State, add_history, history_of, states_of
 from graphstore.db.result import ID, TEXT
-from graphstore.db.writer import insert_records
+from graphstore.db.schema import metadata
+from graphstore.db.spelling import literal, quoted
+from graphstore.db.writer import insert_records, replacing_models
 from graphstore.errors import DatabaseError
 from graphstore.pipeline.outcomes import Outcome, Progress
 
 _NODES_PER_COPY = 200_000
+# With its base's time of ingest, a variant counts as up to date, and so keeps its own sizes.
+_FOLLOW_BASE = """
+UPDATE models SET base_model = $1,
+                  ingested_at = coalesce((SELECT ingested_at FROM models WHERE model = $1), ingested_at)
+WHERE model_id = $2
+"""
 
 
 class _Move(NamedTuple):
@@ -40,14 +48,25 @@ def merge_database(database: Database, path: Path, replace: bool, progress: Prog
         raise DatabaseError(f"there is no database at {path}")
     if database.exists() and os.path.samefile(database.path, path):
         raise DatabaseError(f"{path} is this database; it cannot be merged into itself")
+    other.require_no_clash()
     with other.reading() as connection:
+        their_own, columns = _users_objects(connection), ownership.columns(connection, MODEL_TABLES)
         devices = _devices(connection, "is_shipped IS NOT true")
         # Variants come last, so that each can follow its base.
         kinds = ("base_model IS NULL", "base_model IS NOT NULL")
         groups = [ids for kind in kinds for ids in catalog.id_groups(connection, kind, _NODES_PER_COPY)]
         bases = {name for (name,) in connection.execute("SELECT DISTINCT base_model FROM models").fetchall()}
     with database.writing() as connection:
+        _add_columns(connection, columns)
         remarks = list(_merge_devices(connection, devices, replace))
+        if left := sorted(their_own - _users_objects(connection)):
+            remarks.append(
+                f"your own tables, views and macros are not copied: {', '.join(left)}. Models get new ids here, so "
+                f"copy a table by name in a DuckDB client: ATTACH {literal(str(path))} AS other (READ_ONLY); "
+                "CREATE TABLE t AS FROM other.t"
+            )
+        elif their_own:
+            remarks.append(f"rows of your own are not copied: {', '.join(sorted(their_own))}")
     for remark in remarks:
         database.notify(f"{path}: {remark}")
 
@@ -65,9 +84,8 @@ def merge_database(database: Database, path: Path, replace: bool, progress: Prog
             names |= {move.theirs.name: move.name for move in moves if move.theirs.name in bases}
             _store(connection, moves, graphs, history, replace)
             for move in moves:
-                if move.status != "unchanged" and (base := move.theirs.base_model) != names.get(base or "", base):
-                    update = "UPDATE models SET base_model = ? WHERE model_id = ?"
-                    connection.execute(update, [names[base or ""], move.model_id])
+                if move.status != "unchanged" and move.theirs.base_model is not None:
+                    connection.execute(_FOLLOW_BASE, [names.get(move.theirs.base_model), move.model_id])
         for move in moves:
             outcomes.append(Outcome(move.status, move.name, move.theirs.source, dims=move.theirs.dims))
             if progress:
@@ -75,8 +93,27 @@ def merge_database(database: Database, path: Path, replace: bool, progress: Prog
     return outcomes
 
 
+def _users_objects(connection: Connection) -> set[str]:
+    ours = {*metadata.tables, *library.installed_names(connection), "alembic_version", "_identity"}
+    return {
+        name if schema == "main" else f"{schema}.{name}"
+        for _, schema, name in ownership.objects(connection)
+        # An older format has private tables of its own.
+        if schema != "main" or name not in {*ours, "_origins", "_shelved_timings"}
+    }
+
+
+def _add_columns(connection: Connection, theirs: dict[str, dict[str, str]]) -> None:
+    """Those that the user added to their tables, so that the values come along."""
+    for table, ours in ownership.columns(connection, theirs).items():
+        for column, kind in theirs[table].items():
+            if column.lower() not in map(str.lower, ours):
+                connection.execute(f"ALTER TABLE {table} ADD COLUMN {quoted(column)} {kind}")
+
+
 def _devices(connection: Connection, condition: str) -> dict[str, list[dict[str, Any]]]:
-    rows = catalog.fetch_dicts(connection, f"FROM devices WHERE {condition} ORDER BY device, dtype")
+    columns = ", ".join(metadata.tables["devices"].columns.keys())
+    rows = catalog.fetch_dicts(connection, f"SELECT {columns} FROM devices WHERE {condition} ORDER BY device, dtype")
     return {name: list(group) for name, group in groupby(rows, lambda row: row["device"])}
 
 
@@ -116,18 +153,20 @@ def _moves(
     same_digest = one_of("digest", {record.digest for record in theirs})
     by_identity = defaultdict(list)
     for record in catalog.records_among(connection, f"{same_source} AND {same_digest}"):
-        for identity in _identities(record):
+        for identity in _identities(record, record.base_model):
             by_identity[identity].append(record)
-    alike = {r.model_id: [own for identity in _identities(r) for own in by_identity[identity]] for r in theirs}
+    alike = {
+        r.model_id: [own for identity in _identities(r, names.get(r.base_model or "")) for own in by_identity[identity]]
+        for r in theirs
+    }
     our_states = states_of(connection, {own.model_id for records in alike.values() for own in records})
     taken = catalog.Names(connection, [name for w in map(wanted_for, theirs) for name in (w, f"{prefix}/{w}")])
     added: set[str] = set()
     for record in theirs:
         state, wanted, base = states[record.model_id], wanted_for(record), names.get(record.base_model or "")
         # A variant is the same only under the same name, since one recipe may have several labels.
-        candidates = [
-            r for r in alike[record.model_id] if not base or r.name == wanted or r.name.endswith(f"/{wanted}")
-        ]
+        label = re.compile(rf"(.*/)?{re.escape(wanted)}(-\d+)?", re.DOTALL)
+        candidates = [r for r in alike[record.model_id] if not base or label.fullmatch(r.name)]
         if same := next((r for r in candidates if our_states[r.model_id].is_like(state)), None):
             move = _Move("unchanged", record, same.model_id, same.name)
         elif replace and wanted not in added and (old_id := taken.id_of(wanted)) is not None:
@@ -140,9 +179,11 @@ def _moves(
         yield move
 
 
-def _identities(record: Record) -> list[tuple[object, ...]]:
-    """The same model under the same name, or under the name that an earlier merge gave it."""
+def _identities(record: Record, base: str | None) -> list[tuple[object, ...]]:
+    """The same model under the same name, or under the name that an earlier merge gave it. `base` is our name."""
     content = (record.source, record.digest, tuple(record.dims.items()), record.recipe)
+    if base is not None:
+        return [(*content, "variant of", base)]
     return [(*content, record.name), (*content, record.ingested_at)]
 
 
@@ -151,8 +192,7 @@ def _store(
 ) -> None:
     replaced = [move.model_id for move in moves if move.status == "replaced"]
     our_tags = {record.model_id: record.tags for record in catalog.records(connection, among(replaced))}
-    with keeping_history(connection, replaced):
-        catalog.remove_models(connection, replaced, GRAPH_TABLES)
+    with replacing_models(connection, replaced):
         for table, rows in graphs.items():
             connection.register("incoming", _moved(rows, [move for move in moves if move.status != "unchanged"]))
             connection.execute(f"INSERT INTO {table} BY NAME FROM incoming")

@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
+from graphstore.db.exported import Exported
 from graphstore.db.rows import ModelRows
 from graphstore.errors import GraphstoreError, ModelError, missing_extra
 from graphstore.garbage import collector_paused
@@ -46,6 +47,7 @@ _CONNECT_SECONDS = 10
 class TaskResult:
     rows: ModelRows | None = None
     file_stats: dict[str, str] = field(default_factory=dict)
+    exported: Exported = field(default_factory=Exported)
     # For a sweep: one record for each binding, and the flags that the model answers to.
     points: list[dict[str, Any]] = field(default_factory=list)
     unknown_reason: str | None = None

@@ -23,6 +23,8 @@ _TABLES = (
     "edges",
     "op_totals",
     "sweeps",
+    "measurements",
+    "profiles",
     "devices",
     "plans",
     "plan_offsets",

@@ -4,10 +4,12 @@ import io
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from graphstore.db.catalog import EVERY_MODEL
+from graphstore.db.files import copy_access
 from graphstore.errors import GraphstoreError
 from graphstore.report.compare import Comparison, compare, write_comparison
 from graphstore.report.selection import select
@@ -104,7 +106,10 @@ def replacing(target: Path, store: Store) -> Iterator[BinaryIO]:
     draft = target if is_special else real.with_name(f".graphstore-{os.urandom(4).hex()}.part")
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "wb") as file:
+        is_replaced = real.is_file() and not is_special
+        with open(draft, "wb", opener=partial(os.open, mode=0o600 if is_replaced else 0o666)) as file:
+            if is_replaced:
+                copy_access(real.stat(), str(draft))
             yield file
         if not is_special:
             draft.replace(real)

@@ -108,7 +108,7 @@ def test_ctrl_c_inside_duckdb_is_an_interruption(run, monkeypatch):
     def interrupted(connection):
         raise RuntimeError("Query interrupted")  # as DuckDB's client reports it
 
-    monkeypatch.setattr(library, "refresh", interrupted)
+    monkeypatch.setattr(library, "is_installed", interrupted)
     assert "Interrupted" in run("rm", "net", status=130).stderr
 
 

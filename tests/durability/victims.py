@@ -44,10 +44,10 @@ def later_migrations(folder):
 
 def released_format(path, version="0001"):
     """As the release of that format left it."""
-    from graphstore.db.migrate import migrate
+    from graphstore.db.migrate import build
 
-    migrate(str(path), version)
     with duckdb.connect(path) as connection:
+        build(connection, version)
         connection.execute((ROOT / f"tests/releases/format_{version}.sql").read_text())
     return path
 

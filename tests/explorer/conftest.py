@@ -6,7 +6,7 @@ import pytest
 
 from graphstore import Store
 from graphstore.explorer.reader import Source
-from graphstore.explorer.server import Server, address_of, listen
+from graphstore.explorer.server import Server, listen
 from tests.explorer import models
 
 
@@ -17,7 +17,7 @@ def _serving(path, timeout=30, max_memory=2**30, max_rows=5000):
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
-            yield address_of(listener)
+            yield server.address(listener)
         finally:
             server.should_exit = True
             thread.join()

@@ -3,6 +3,7 @@
 import pytest
 
 from graphstore import Store
+from graphstore.explorer.server import launcher
 from tests.browsing import chromium, watched_page
 from tests.explorer import models
 
@@ -19,7 +20,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, address):
-    with watched_page(browser, address) as opened:
+    with watched_page(browser, (address.partition("?")[0], "file:")) as opened:
         yield opened
 
 
@@ -31,8 +32,8 @@ def fact(page, label):
     return page.locator(f"dt:text-is('{label}') + dd")
 
 
-def test_finding_and_comparing_models(page, address):
-    page.goto(address)
+def test_finding_and_comparing_models(page, address, tmp_path):
+    page.goto(launcher(address, tmp_path))
     names = page.locator("#totals tbody a")
     expect(names).to_have_text([models.HOSTILE, "deeper", "huge", "open", "stack", "stack@fused"])
     expect(page.locator("tr:has(abbr:text('partial')) a")).to_have_text(["open"])

@@ -1,4 +1,5 @@
 import json
+import re
 from http.client import HTTPConnection
 from urllib.parse import urlencode, urlsplit
 
@@ -12,7 +13,7 @@ from tests.support import contents_of
 
 def send(address, method, path, body=None, **headers):
     connection = HTTPConnection(urlsplit(address).netloc)
-    connection.request(method, path, body, headers)
+    connection.request(method, f"{path}?{urlsplit(address).query}", body, headers)
     response = connection.getresponse()
     return response.status, response.read()
 
@@ -34,8 +35,17 @@ def ask(address, question, **state):
 )
 def test_only_its_own_pages_are_answered(address, headers):
     assert address.startswith("http://127.0.0.1:")
-    assert send(address, "POST", "/api/models", Origin=address.rstrip("/"))[0] == 200
+    assert send(address, "POST", "/api/models", Origin=address.partition("/?")[0])[0] == 200
     assert send(address, "POST", "/api/models", **headers)[0] == send(address, "GET", "/", **headers)[0] == 403
+
+
+@pytest.mark.parametrize("query", ["", "?token=", "?token=guess", "?token=%C3%A9"])
+def test_nothing_is_answered_without_the_token(address, query):
+    bare, _, token = address.partition("?token=")
+    cookie = f"graphstore-{urlsplit(address).port}"
+    for method, path in (("GET", "/"), ("GET", "/explorer/static/app.js"), ("POST", "/api/models")):
+        assert send(bare + query, method, path, Cookie=f"{cookie}=guess")[0] == 403
+        assert send(bare, method, path, Cookie=f"{cookie}={token}")[0] == 200
 
 
 @pytest.mark.parametrize("sizes", [{}, {"model": "stack", "dim": "batch=2"}])
@@ -73,8 +83,11 @@ def test_a_wrong_url_gets_a_message(address, question, state, message):
 
 def test_the_command_prints_its_address(run, monkeypatch):
     ports = []
-    monkeypatch.setattr("graphstore.explorer.server.serve", lambda _, listener: ports.append(listener.getsockname()[1]))
-    assert run("explore", "--port", 0, "--no-browser").stdout == f"http://127.0.0.1:{ports[0]}/\n"
+    monkeypatch.setattr(
+        "graphstore.explorer.server.Server.run", lambda _, sockets: ports.append(sockets[0].getsockname()[1])
+    )
+    printed = run("explore", "--port", 0, "--no-browser").stdout
+    assert re.fullmatch(rf"http://127.0.0.1:{ports[0]}/\?token=[0-9a-f]{{48}}\n", printed)
     with listen(0) as taken:
         assert "--port 0" in run("explore", "--port", taken.getsockname()[1], "--no-browser", status=1).stderr
 

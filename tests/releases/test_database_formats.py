@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 from graphstore import DatabaseError, Store, metadata
-from graphstore.db.migrate import migrate
+from graphstore.db.migrate import build
 from tests.durability.victims import become_later_release, later_migrations, released_format
 from tests.support import ROOT, dense, save, summary_of
 
@@ -163,7 +163,8 @@ def test_released_migration_is_not_edited(name):
 
 
 def test_migrations_build_the_schema_and_every_column_has_a_comment(store, tmp_path):
-    migrate(str(tmp_path / "migrated.duckdb"))
+    with duckdb.connect(tmp_path / "migrated.duckdb") as connection:
+        build(connection, "head")
     assert sorted(Store(tmp_path / "migrated.duckdb").sql(COLUMNS)) == sorted(store.sql(COLUMNS))
     assert not store.sql(
         "SELECT table_name, column_name FROM duckdb_columns() WHERE NOT internal AND comment IS NULL"
