@@ -15,7 +15,9 @@ def draft_beside(path: str, suffix: str) -> Iterator[str]:
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
     # DuckDB takes what follows a "?" in a path for options.
-    with tempfile.TemporaryDirectory(suffix, f"{name.partition('?')[0]}.", folder, ignore_cleanup_errors=True) as private:
+    with tempfile.TemporaryDirectory(
+        suffix, f"{name.partition('?')[0]}.", folder, ignore_cleanup_errors=True
+    ) as private:
         yield os.path.join(private, "draft.duckdb")
 
 

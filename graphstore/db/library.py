@@ -190,15 +190,16 @@ def install(connection: Connection, is_copy: bool = False) -> None:
 
 
 def _guarded(definition: Definition, identity: str) -> str:
-    """COLUMNS makes the test once, as the query is bound, so also where there would be no rows."""
+    """`query_table` makes the test once, as the query is bound, so also where there would be no rows."""
     if definition.kind == "VIEW" or definition.name.startswith("_") or "FROM" not in definition.sql:
         return definition.sql
-    is_own = f"if(_identity() = {literal(identity)}, true, {_OTHER_DATABASE})"
+    is_own = f"_identity() = {literal(identity)}"
     if definition.kind == "MACRO":
         head, words, body = definition.sql.partition(") AS")
-        return f"{head}{words} CASE WHEN {is_own} THEN ({body}\n) END"
+        return f"{head}{words} CASE WHEN {is_own} THEN ({body}\n) ELSE {_OTHER_DATABASE} END"
     head, words, body = definition.sql.partition(") AS TABLE")
-    return f"{head}{words} SELECT COLUMNS(lambda _column: {is_own}) FROM ({body}\n)"
+    table = f"if({is_own}, '_own', {_OTHER_DATABASE})"
+    return f"{head}{words} WITH _own AS NOT MATERIALIZED ({body}\n) FROM query_table({table})"
 
 
 def install_temporarily(connection: Connection, taken: Collection[str] = ()) -> None:
