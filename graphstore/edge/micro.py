@@ -155,7 +155,7 @@ class _Head:
             self.scopes.append(Scope(name, self.scopes[-1].step + stride))
             written = self._among(index, operator.outputs) + self.scratch[index][position]
             self._touch(written)
-            for called in (operator.options.get(option) for option in _CALLS.get(operator.name, ())):
+            for called in (operator.options.get(option, -1) for option in _CALLS.get(operator.name, ())):
                 if called not in range(len(self.program)) or depth >= MAX_NESTING:
                     raise UnknownArenaError(f"a {operator.name} calls itself, or a subgraph that is missing")
                 inner_stride = 0 if operator.name == "CALL_ONCE" else stride
@@ -166,7 +166,7 @@ class _Head:
         self._touch(self._among(index, subgraph.outputs))
 
     def _share_npu_scratch(self) -> None:
-        """Vela puts an NPU operator's inputs and outputs inside its scratch tensor, also where no offline plan says so."""
+        """Vela puts an NPU operator's inputs and outputs inside its scratch tensor, even with no offline plan."""
         for index, subgraph in enumerate(self.program):
             for operator in (each for each in subgraph.operators if each.name == ETHOS_U):
                 for scratch in self._among(index, operator.inputs[2:3]):
@@ -177,15 +177,15 @@ class _Head:
 
     def best_bytes(self, alignment: int) -> int:
         owners: dict[int, Allocation] = {}
-        spans = {id(each): [each.first, each.last] for each in self.allocations()}
+        lasts = {id(each): each.last for each in self.allocations()}
         for index, subgraph in enumerate(self.program):
             for operator in (each for each in subgraph.operators if each.name in _COPIES):
                 pair = self._among(index, operator.inputs[:1] + operator.outputs[:1])
                 if len(pair) == 2 and id(pair[1]) not in owners:
                     owner = owners[id(pair[1])] = owners.get(id(pair[0]), pair[0])
-                    spans[id(owner)][1] = max(spans[id(owner)][1], pair[1].last)
+                    lasts[id(owner)] = max(lasts[id(owner)], pair[1].last)
         kept = (each for each in self.allocations() if id(each) not in owners)
-        buffers = sorted(Buffer(*spans[id(each)], aligned(each.bytes, alignment)) for each in kept)
+        buffers = sorted(Buffer(each.first, lasts[id(each)], aligned(each.bytes, alignment)) for each in kept)
         return arena_bytes(buffers, offsets_of(buffers, 0))
 
 
@@ -242,7 +242,7 @@ class _Tail:
     def _prepare(self) -> Iterator[int]:
         """For each kernel, what the arena holds while it is prepared."""
         names: dict[int, str] = {}
-        assigned = set()
+        assigned: set[str | None] = set()
         for call, kernel in self.kernels:
             if call.name == "VAR_HANDLE":
                 names[id(call.output)] = _variable_name(call)
