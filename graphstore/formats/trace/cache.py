@@ -1,7 +1,7 @@
 """A model's cache object as plain tensors, which is all that an exported program can take and return."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ Path = tuple[str | int, ...]
 
 KEYWORDS = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _GROWING = ("keys", "values")
-_FIXED_STATE = frozenset(["conv_states", "recurrent_states", "rnn_state", "linear_cache", "state"])
+_COMPRESSED = "compressed_states"
+_SCAN_STATE = frozenset(["conv_states", "recurrent_states"])
+_FIXED_STATE = _SCAN_STATE | {"rnn_state", "linear_cache", "state", "compression_tails"}
 _SHORT_NAMES = {"keys": "key", "values": "value", "self_attention_cache": "decoder", "cross_attention_cache": "encoder"}
 
 
@@ -71,16 +73,36 @@ def is_only_attention(cache: Any) -> bool:
 
 def follows_past(cache: Any, keyword: str) -> bool:
     """Whether its shape at any length can be told from its shape at one."""
-    return all(path[-1] in _GROWING or _FIXED_STATE.intersection((keyword, *path)) for path in cached_in(cache))
+    known = _FIXED_STATE | {_COMPRESSED}
+    return all(path[-1] in _GROWING or known.intersection((keyword, *path)) for path in cached_in(cache))
+
+
+def is_compressed(cache: Any) -> bool:
+    """It keeps one entry for each group of positions."""
+    return any(_COMPRESSED in path for path in cached_in(cache))
+
+
+def group_sizes(cache: Any, length: int) -> dict[Path, int]:
+    """Of the compressed tensors of a cache that holds this many positions."""
+    return {path: round(length / t.shape[1]) for path, t in cached_in(cache).items() if _COMPRESSED in path}
+
+
+def holds_at_first_step(cache: Any, has_scans: bool) -> bool:
+    """Whether a trace that is given this cache also holds with no past. Other states take another path then."""
+    known = {_COMPRESSED, "compression_tails", *(_SCAN_STATE if has_scans else ())}
+    return all(path[-1] in _GROWING or known.intersection(path) for path in cached_in(cache))
 
 
 class PastCache:
-    """A cache that an earlier call returned, as the pattern for one that is made of a program's inputs."""
+    """A cache that an earlier call returned, as the pattern for one that is made of a program's inputs.
 
-    def __init__(self, example: Any) -> None:
+    With `has_history`, the last input is empty, and its first axis counts the positions that no other need show.
+    """
+
+    def __init__(self, example: Any, has_history: bool = False, groups: Mapping[Path, int] | None = None) -> None:
         # Cross-attention's keys are computed again, since the encoder runs too.
         self.tensors = {path: t for path, t in cached_in(example).items() if "cross_attention_cache" not in path}
-        self._example = example
+        self.has_history, self._example, self._groups = has_history, example, groups or {}
 
     def inputs(self, batch: int, is_any_length: bool) -> list[Input]:
         """`batch` is that of the example."""
@@ -93,11 +115,15 @@ class PastCache:
                 window = getattr(_at(self._example, path[:-1]), "sliding_window", None)
                 # A window holds the token itself, so one position fewer of the past.
                 axes[-2] = f"min(past, {window - 1})" if window else "past"
+            elif group := self._groups.get(path):
+                axes[1] = f"(past + {group - 1})//{group}" if group > 1 else "past"
             inputs.append(Input(tensor.dtype, tuple(axes)))
-        return inputs
+        return [*inputs, Input(torch.int64, ("past", 0))] if self.has_history else inputs
 
     def holding(self, tensors: Sequence[Any], past: int | None) -> Any:
         given = dict(zip(self.tensors, tensors))
+        if self.has_history:
+            past = tensors[-1].shape[0]
         found = dict(tensors_in(self._example))
         cache = copy.deepcopy(self._example, {id(tensor): tensor for tensor in found.values()})
         for path, old in found.items():

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -24,6 +25,9 @@ from graphstore.formats.trace.cache import (
     cache_keyword,
     cached_in,
     follows_past,
+    group_sizes,
+    holds_at_first_step,
+    is_compressed,
     is_only_attention,
     name_of,
     tensors_in,
@@ -32,6 +36,7 @@ from graphstore.formats.trace.inputs import Input, Inputs, parameters_of, usual_
 from graphstore.formats.trace.model import build_model, setting
 from graphstore.formats.trace.progress import LOG, check_length, layer_reports
 from graphstore.formats.trace.repeats import one_of_each_kind
+from graphstore.formats.trace.scans import has_stand_ins, name_scans, scans_as_operators
 from graphstore.formats.trace.stand_ins import comparisons_with_one, traceable
 from graphstore.formats.trace.unfolding import NotRepeatableError, unfold
 from graphstore.ir.dims import size_of, symbols_in
@@ -40,6 +45,8 @@ from graphstore.ir.graph import Condition, Graph, Tensor
 # Above 1, which torch treats apart, and unlike the usual sizes of other axes.
 _EXAMPLE_SIZES = {"batch": 3, "seq": 16, "encoder_seq": 16, "past": 7}
 _LONG_SEQUENCE = 256
+# A length at which a compressed cache shows how many positions make a group.
+_MANY_GROUPS = 3 * 2**10
 
 
 def graph_of_config(config: Field, asked_dtype: str | None, dims: Mapping[str, int], is_static: bool) -> Graph:
@@ -63,7 +70,7 @@ def graph_of_config(config: Field, asked_dtype: str | None, dims: Mapping[str, i
 def _first_that_exports(model: Any, dims: Mapping[str, int], is_static: bool) -> Graph:
     past, failure = dims.get("past", 0), None
     choices = usual_inputs(model)
-    if dims.get("seq", 0) > _LONG_SEQUENCE:
+    if dims.get("seq", 0) > _LONG_SEQUENCE and (is_static or not has_stand_ins(model)):
         check_length(lambda: _call(model, choices[-1], {"seq": dims["seq"]}, {}))
     # A step after the first reads no new image.
     for inputs in choices[-1:] if past else choices:
@@ -108,20 +115,14 @@ def _graph_at(model: Any, inputs: Inputs, dims: Mapping[str, int], is_free: bool
     wanted |= {"encoder_seq": dims["seq"]} if "seq" in dims else {}
     wanted |= dims
     sizes = wanted | {name: size for name, size in _EXAMPLE_SIZES.items() if is_free and wanted[name] < 2}
-    keyword = cache_keyword(model)
-    options = {"use_cache": uses_cache} if keyword and "use_cache" in parameters_of(model) else {}
-    is_resized = any(
-        sizes[side] != inputs.defaults.get(side) for side in ("height", "width") if side in inputs.defaults
-    )
-    if is_resized and "interpolate_pos_encoding" in parameters_of(model):
-        options["interpolate_pos_encoding"] = True
+    keyword, options = cache_keyword(model), _options_for(model, inputs, sizes, uses_cache)
 
     cache = None
     cached: list[Input] = []
     conditions: list[Condition] = []
     if keyword and uses_cache and (is_free or wanted["past"]):
         try:
-            cache, cached, conditions = _past_for(model, keyword, inputs, options, wanted["past"])
+            cache, cached, conditions = _past_for(model, keyword, inputs, options, wanted["past"], is_free)
         except ModelError:
             if wanted["past"]:
                 raise
@@ -152,6 +153,20 @@ def _graph_at(model: Any, inputs: Inputs, dims: Mapping[str, int], is_free: bool
     is_decoder = model.can_generate() and getattr(model.config, "is_decoder", True)
     if keyword and uses_cache and is_decoder and "past" not in graph.dim_aliases:
         _add_unknown_cache(graph, "the model does not return its cache, so that is unknown and past is taken as 0")
+    _add_advice(graph, model, inputs)
+    return graph
+
+
+def _options_for(model: Any, inputs: Inputs, sizes: Mapping[str, int], uses_cache: bool) -> dict[str, Any]:
+    options = {"use_cache": uses_cache} if cache_keyword(model) and "use_cache" in parameters_of(model) else {}
+    is_resized = any(sizes[side] != inputs.defaults[side] for side in ("height", "width") if side in inputs.defaults)
+    if is_resized and "interpolate_pos_encoding" in parameters_of(model):
+        options["interpolate_pos_encoding"] = True
+    return options
+
+
+def _add_advice(graph: Graph, model: Any, inputs: Inputs) -> None:
+    """Sizes at which the graph can be costed, though nobody would run it so."""
     if limit := setting(model.config.get_text_config(decoder=True), "max_position_embeddings", "max_target_positions"):
         length = "past + seq" if "past" in graph.dim_aliases else "seq"
         if "seq" in graph.dim_aliases and "seq" not in inputs.defaults and isinstance(limit, int) and limit > 0:
@@ -159,11 +174,12 @@ def _graph_at(model: Any, inputs: Inputs, dims: Mapping[str, int], is_free: bool
     if "decoder_input_ids" in inputs.tensors:
         message = "the encoder runs again in this step, though a generator runs it only once, at --dim past=0"
         graph.conditions.append(Condition("past == 0", message, is_required=False))
-    return graph
 
 
 def _excludes_only_one(expression: str) -> bool:
-    """Such as `128*seq != 128`, or `past + seq > 1`."""
+    """Such as `128*seq != 128`, `past + seq > 1` or `(seq + 3)//4 != 1`."""
+    if expression.endswith(" != 1"):
+        return True
     lengths = (1, 2, 3, 1000, 2**20 + 1)
     holds = [size_of(expression, dict.fromkeys(_EXAMPLE_SIZES, length) | {"past": 0}) for length in lengths]
     return holds[0] == 0 and all(holds[1:])
@@ -183,7 +199,7 @@ def _call(model: Any, inputs: Inputs, dims: dict[str, int], options: dict[str, A
 
 
 def _past_for(
-    model: Any, keyword: str, inputs: Inputs, options: dict[str, Any], past: int
+    model: Any, keyword: str, inputs: Inputs, options: dict[str, Any], past: int, is_free: bool
 ) -> tuple[PastCache | None, list[Input], list[Condition]]:
     """The cache that the model is to take, its tensors, and where that holds. A short call shows what it keeps."""
 
@@ -191,14 +207,16 @@ def _past_for(
         return _call(model, inputs, {"seq": length}, options).get(keyword)
 
     example, conditions = cache_after(_EXAMPLE_SIZES["past"]), []
-    # A layer with a state takes another path once it has one.
-    if not cached_in(example) or not (past or is_only_attention(example)):
+    holds_at_first = holds_at_first_step(example, is_free and has_stand_ins(model))
+    if not cached_in(example) or not (past or holds_at_first):
         return None, [], []
     if not (is_any_length := follows_past(example, keyword)):
         example, conditions = cache_after(past), [_traced_for(f"past == {past}")]
-    elif not is_only_attention(example):
+    elif not holds_at_first:
         conditions = [_traced_for("past > 0")]
-    cache = PastCache(example)
+    groups = group_sizes(cache_after(_MANY_GROUPS), _MANY_GROUPS) if is_any_length and is_compressed(example) else {}
+    has_history = is_free and holds_at_first and not is_only_attention(example)
+    cache = PastCache(example, has_history, groups)
     return cache, cache.inputs(_EXAMPLE_SIZES["batch"], is_any_length), conditions
 
 
@@ -287,6 +305,7 @@ def _export(
         model.register_forward_pre_hook(before, with_kwargs=True),
         model.register_forward_hook(after),
         traceable(model),
+        scans_as_operators(model) if cache and cache.has_history else nullcontext(),
         symbolic_config.patch(backed_size_oblivious=axis_names is not None),
     ):
         # A module of the user's own may have been changed in ways that do not show.
@@ -296,6 +315,9 @@ def _export(
     for place, path in enumerate(cache.tensors if cache else ()):
         tensor = by_name[f"{keyword}_{place}"]
         tensor.name, tensor.declared_role = name_of(path, "past_key_values"), "cache"
+    if cache and cache.has_history:
+        graph.tensors[graph.inputs[-1]].name = "history"
+        name_scans(graph, graph.inputs[-1])
     for tensor_id, (name, is_cache) in zip(graph.outputs, is_cache_by_name.items()):
         tensor = graph.tensors[tensor_id]
         if tensor_id not in graph.inputs and not tensor.is_stored:

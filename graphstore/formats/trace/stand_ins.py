@@ -10,11 +10,18 @@ from unittest import mock
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicCompressedLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
 from transformers.integrations import moe
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _GROUP_ALIGNMENT_BYTES = 16
+_COMPRESSED_UPDATE = DynamicCompressedLayer.update_compressed_states
 
 
 @contextmanager
@@ -63,6 +70,14 @@ def _window_update(layer: Any, keys: Any, values: Any, *args: Any, **kwargs: Any
     return keys, values
 
 
+def _compressed_update(layer: Any, states: Any, mask: Any, length: Any, group_size: int, name: str, *more: Any) -> Any:
+    """Always makes room, where transformers first asks whether the new positions begin a group."""
+    if (held := layer.compressed_states.get(name)) is not None and isinstance(held.shape[1], torch.SymInt):
+        (batch, before, width), after = held.shape, (mask.shape[1] + group_size - 2) // group_size
+        layer.compressed_states[name] = torch.cat([held, held.new_zeros(batch, after - before, width)], 1)
+    return _COMPRESSED_UPDATE(layer, states, mask, length, group_size, name, *more)
+
+
 def _mask_sizes(cache: Any, query_length: Any, layer_idx: int, sizes_of: Any = Cache.get_mask_sizes) -> Any:
     """A hybrid asks for them even if its config gives it no attention layer."""
     has_attention = any(isinstance(layer, CacheLayerMixin) for layer in cache.layers)
@@ -79,6 +94,7 @@ def _can_group(rows: Any, weight: Any, *args: Any, can_group: Any = moe._can_use
 _STAND_INS = (
     (moe, "_can_use_grouped_mm", _can_group),
     (Cache, "get_mask_sizes", _mask_sizes),
+    (DynamicCompressedLayer, "update_compressed_states", _compressed_update),
     (DynamicLayer, "get_seq_length", _length),
     (DynamicSlidingWindowLayer, "get_mask_sizes", _window_mask_sizes),
     (DynamicSlidingWindowLayer, "update", _window_update),
@@ -93,9 +109,11 @@ def comparisons_with_one() -> Iterator[set[int]]:
 
     def noted(test: Any) -> bool:
         expression, caller = test.node.expr, sys._getframe(1)
-        if free_unbacked_symbols(expression) and _is_assertion(caller):
+        if free_unbacked_symbols(expression) and _line_of(caller).startswith("assert "):
             return True
-        if not caller.f_globals.get("__name__", "").startswith("torch.") and 1 in expression.args:
+        is_own = not caller.f_globals.get("__name__", "").startswith("torch.")
+        # A scan's stand-in is right for a single token too, which the layer would send along another path.
+        if is_own and 1 in expression.args and "recurrent_state is not None" not in _line_of(caller):
             compared.update(test.node.shape_env.backed_var_to_val.get(symbol) for symbol in expression.free_symbols)
         return decide(test)
 
@@ -103,5 +121,5 @@ def comparisons_with_one() -> Iterator[set[int]]:
         yield compared
 
 
-def _is_assertion(frame: Any) -> bool:
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("assert ")
+def _line_of(frame: Any) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
