@@ -11,7 +11,7 @@ from graphstore import ModelError
 from graphstore.formats import llm
 from tests.support import Analysed, summary_of
 
-WIDTHS = {"F32": 4, "I32": 4, "U32": 4, "I64": 8, "F16": 2, "BF16": 2, "U8": 1, "I8": 1, "F8_E4M3": 1}
+WIDTHS = {"F32": 4, "I32": 4, "U32": 4, "I64": 8, "F16": 2, "I16": 2, "BF16": 2, "U8": 1, "I8": 1, "F8_E4M3": 1}
 CONFIG = {
     "model_type": "mixtral", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1,
     "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 1,

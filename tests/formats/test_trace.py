@@ -30,6 +30,7 @@ SMALL = {
 EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 MAMBA = {"model_type": "mamba", "vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1, "state_size": 5}
+RWKV = {"model_type": "rwkv", "vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 2}
 
 
 def small(kind, **changes):
@@ -118,14 +119,10 @@ def test_experts_that_all_run_are_an_assumption():
 
 
 def test_fixed_length_is_traced_again_or_says_why_not(store, tmp_path, monkeypatch):
-    store.ingest(written(MAMBA, tmp_path), dims={"seq": 4})
+    store.ingest(written(RWKV, tmp_path), dims={"seq": 4})
     first = summary_of(store, "net")
-    # A convolution's last 4 inputs and a state of 5, for each of 16 channels.
-    assert first["kv_cache_bytes"] == 16 * (4 + 5) * 4
-    steps = store.sweep("net", dims={"seq": 1, "past": 900}).to_dicts()
-    assert (steps[0]["kv_cache_bytes"], 0 < steps[0]["macs"] < first["macs"] / 3) == (16 * (4 + 5) * 4, True)
     store.cost("net", dims={"seq": 8})
-    assert summary_of(store, "net")["macs"] == pytest.approx(2 * first["macs"], rel=0.05)
+    assert summary_of(store, "net")["macs"] == 2 * first["macs"]
 
     monkeypatch.setattr(trace, "can_trace", lambda: False)
     (outcome,) = store.cost("net", dims={"seq": 9})
@@ -135,8 +132,47 @@ def test_fixed_length_is_traced_again_or_says_why_not(store, tmp_path, monkeypat
 
 def test_loop_that_unrolls_too_far_is_unknown(store, tmp_path, monkeypatch):
     monkeypatch.setattr("graphstore.formats.trace.progress._MAX_OPERATORS", 500)
-    (outcome,) = store.ingest(written(MAMBA, tmp_path), dims={"seq": 100_000})
+    (outcome,) = store.ingest(written(RWKV, tmp_path), dims={"seq": 100_000})
     assert ("Lower --dim seq" in outcome.reason, summary_of(store, "net")["macs"]) == (True, None)
+
+
+def test_recurrent_model_and_its_variant_are_costed_with_no_torch(store, tmp_path, monkeypatch):
+    store.ingest(written(MAMBA, tmp_path), dims={"seq": 4})
+    monkeypatch.setattr(trace, "can_trace", lambda: False)
+    store.derive(["net"], "q", weights="int8", jobs=1)
+    store.cost(["net", "net@q"], dims={"seq": 1, "past": 900}, jobs=1)
+    # 16 channels: the four projections, two positions of the convolution, the state's read, and the head.
+    macs = 8 * 32 + 16 * (1 + 2 * 5) + 16 + 16 * 8 + 2 * 16 * 4 + 16 * 5 + 8 * 50
+    for name in ("net", "net@q"):
+        # A convolution's last 4 inputs and a state of 5, for each channel.
+        assert [summary_of(store, name)[total] for total in ("macs", "kv_cache_bytes")] == [macs, 16 * (4 + 5) * 4]
+
+
+@pytest.mark.parametrize("name", ["mamba", "falcon_h1", "kimi_linear", "olmo_hybrid"])
+def test_one_trace_of_a_scan_holds_for_prefill_and_decoding(name):
+    from benchmarks.transformers_coverage import check
+
+    result = check(name)
+    assert (result["verdict"], result["traces"], result["cache"][0]) == ("passed", 1, result["cache"][1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("olmo3", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}),
+        ("lfm2", {"layer_types": ["conv", "conv", "full_attention", "conv"]}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}),
+        ("t5", {"num_decoder_layers": 3}),
+    ],
+)
+def test_repeating_a_layer_equals_tracing_each(kind, changes, monkeypatch):
+    config, dims = small(kind, num_hidden_layers=4, **changes), {"seq": 3, "past": 20}
+    repeated = at_sizes(config, **dims)
+    monkeypatch.setattr("graphstore.formats.trace.repeats._layers", lambda model: [])
+    whole = at_sizes(config, **dims)
+    assert any(".copy" in node.name for node in repeated.nodes)
+    assert [(node.op_type, node.module) for node in repeated.nodes] == [(n.op_type, n.module) for n in whole.nodes]
+    assert totals(repeated, **dims) | {"tensor_count": 0} == totals(whole, **dims) | {"tensor_count": 0}
 
 
 def test_cache_that_cannot_be_traced_is_unknown_and_not_zero(monkeypatch):

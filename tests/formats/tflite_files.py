@@ -35,10 +35,11 @@ class Subgraph:
         return self.outputs[0] if len(results) == 1 else self.outputs
 
 
-def tflite_bytes(*subgraphs, signatures=()):
+def tflite_bytes(*subgraphs, signatures=(), metadata=None, more_buffers=()):
     builder = flatbuffers.Builder()
     names = list(dict.fromkeys(operator[0] for graph in subgraphs for operator in graph.operators))
     buffers = list(dict.fromkeys([None, *(data for graph in subgraphs for _, _, data, _ in graph.tensors)]))
+    buffers += [*(metadata or {}).values(), *more_buffers]
 
     def offset(value):
         match value:
@@ -68,6 +69,10 @@ def tflite_bytes(*subgraphs, signatures=()):
     def table(kind, /, **fields):
         values = {name: offset(value) for name, value in fields.items() if value is not None}
         getattr(tflite, f"{kind}Start")(builder)
+        # The schema's eleventh field of a tensor is newer than the tflite package.
+        if external := values.pop("ExternalBuffer", None):
+            builder.current_vtable += [0] * (11 - len(builder.current_vtable))
+            builder.PrependUint32Slot(10, external, 0)
         for name, value in values.items():
             getattr(tflite, f"{kind}Add{name}")(builder, value)
         return getattr(tflite, f"{kind}End")(builder)
@@ -80,7 +85,9 @@ def tflite_bytes(*subgraphs, signatures=()):
 
     def operator(name, inputs, outputs, options, fields, custom):
         known = {"OpcodeIndex": names.index(name), "Inputs": inputs, "Outputs": outputs, "CustomOptions": custom}
-        if options:
+        if name == "STABLEHLO_CASE":
+            known |= {"BuiltinOptions2Type": 23, "BuiltinOptions2": ("Int32Vector", {"Values": fields["branches"]})}
+        elif options:
             options += "Options"
             union = "BuiltinOptions" if hasattr(tflite.BuiltinOptions, options) else "BuiltinOptions2"
             known |= {f"{union}Type": getattr(getattr(tflite, union), options), union: (options, fields)}
@@ -97,6 +104,8 @@ def tflite_bytes(*subgraphs, signatures=()):
         }
 
     def code(name):
+        if name == "STABLEHLO_CASE":
+            return "OperatorCode", {"BuiltinCode": 209, "DeprecatedBuiltinCode": 127}
         number = getattr(tflite.BuiltinOperator, name, tflite.BuiltinOperator.CUSTOM)
         custom = None if hasattr(tflite.BuiltinOperator, name) else name
         return "OperatorCode", {"BuiltinCode": number, "DeprecatedBuiltinCode": min(number, 127), "CustomCode": custom}
@@ -108,6 +117,7 @@ def tflite_bytes(*subgraphs, signatures=()):
         Subgraphs=list(map(subgraph, subgraphs)),
         Buffers=[("Buffer", {"Data": data}) for data in buffers],
         SignatureDefs=[("SignatureDef", {"SignatureKey": key, "SubgraphIndex": i}) for i, key in enumerate(signatures)],
+        Metadata=[("Metadata", {"Name": n, "Buffer": buffers.index(data)}) for n, data in (metadata or {}).items()],
     )
     builder.Finish(model, b"TFL3")
     return bytes(builder.Output())

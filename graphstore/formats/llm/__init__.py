@@ -14,7 +14,8 @@ from graphstore.ir.graph import Graph, Tensor
 
 
 def recognises_document(document: Field) -> bool:
-    return "model_type" in document.object()
+    # Sentence Transformers' own settings have a model type too, beside the versions of its packages.
+    return "model_type" in document.object() and not isinstance(document.get("__version__").value, dict)
 
 
 def read_document(config: Field, options: ReadOptions) -> Graph:

@@ -329,6 +329,9 @@ def family_name(config: Field) -> str | None:
     """By its `model_type` or else by its class: Kimi-K2 is DeepSeek-V3 under a type of its own."""
     if (kind := config["model_type"].text()) in FAMILIES:
         return kind
+    # A config that keeps its sizes in a part of its own describes more than its class's name says.
+    if config.get("text_config") or not config.get("hidden_size"):
+        return None
     by_letters = {letters_of(name): name for name in FAMILIES}
     stems = (item.text().partition("For")[0] for item in config.get("architectures", []).items())
     return next((by_letters[stem] for stem in map(letters_of, stems) if stem in by_letters), None)

@@ -251,10 +251,10 @@ def graph_of_call(model: Any, arguments: tuple[Any, ...], keywords: dict[str, An
 
 
 def _with_repeats(model: Any, export: Callable[[], Graph]) -> Graph:
-    with one_of_each_kind(model, is_exported=True) as repeats:
+    with one_of_each_kind(model, is_exported=True):
         graph = export()
     try:
-        unfold(graph, repeats.templates_of)
+        unfold(graph)
     except NotRepeatableError as error:
         LOG.info("Tracing every layer of %s, since %s", model.config.model_type, error)
         return export()

@@ -5,7 +5,6 @@ Two layers are of one kind if their modules, settings, arguments and shares of t
 
 import copy
 import re
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,20 +20,21 @@ _MODULE_FIELDS = frozenset(vars(torch.nn.Module())) | {"forward"}
 
 
 @torch.library.custom_op("graphstore::boundary", mutates_args=())
-def _boundary(path: str, tensors: list[torch.Tensor]) -> None:
+def _boundary(path: str, number: int, tensors: list[torch.Tensor]) -> None:
     """Stands before a layer with what it is given, and after it with what it makes."""
 
 
 @torch.library.custom_op("graphstore::repeat", mutates_args=())
-def _repeat(path: str, given: list[torch.Tensor], likes: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _blanks(path, given, likes)
+def _repeat(path: str, number: int, given: list[torch.Tensor], likes: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Stands for a copy of what lies between the boundaries with this number."""
+    return _blanks(path, number, given, likes)
 
 
-def _blanks(path: str, given: list[torch.Tensor], likes: list[torch.Tensor]) -> list[torch.Tensor]:
+def _blanks(path: str, number: int, given: list[torch.Tensor], likes: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device) for like in likes]
 
 
-_boundary.register_fake(lambda path, tensors: None)
+_boundary.register_fake(lambda path, number, tensors: None)
 _repeat.register_fake(_blanks)
 
 
@@ -128,33 +128,40 @@ class _Call:
         return self.outline(tensors), _outline(others, tensors), tuple((id(t), t._version) for t in tensors)
 
 
-class _Template(NamedTuple):
+class _Site(NamedTuple):
+    """A layer, or one of its parts."""
+
+    module: Any
     path: str
+    # The layer's place in its list, and what the config's lists have there.
+    place: int
+    listed: Hashable
+
+
+class _Template(NamedTuple):
+    number: int
     given: list[Any]
     made: list[Any]
     # What the layer returned, and its share of the cache afterwards.
     results: Any
 
 
-class Repeats:
+class _Repeats:
     def __init__(self, is_exported: bool) -> None:
         self._is_exported = is_exported
         self._templates: dict[Hashable, _Template | None] = {}
-        # The path of each layer that was not run, and that of the one which stands for it.
-        self.templates_of: dict[str, str] = {}
 
-    def call(self, layer: Any, forward: Any, path: str, listed: Hashable, /, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(layer, int(path.rpartition(".")[2]), args, kwargs)
+    def call(self, site: _Site, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call, path = _Call(site.module, site.place, args, kwargs), site.path
         given: list[Any] = []
         outlines = call.outline(given), _outline(call.share(), given)
         firsts: dict[int, int] = {}
-        kind = listed, outlines, tuple(firsts.setdefault(id(tensor), place) for place, tensor in enumerate(given))
+        kind = site.listed, outlines, tuple(firsts.setdefault(id(tensor), place) for place, tensor in enumerate(given))
         if kind not in self._templates:
             return self._record(kind, call, path, given, partial(forward, *args, **kwargs))
         if (template := self._templates[kind]) is None:
             return forward(*args, **kwargs)
-        self.templates_of[path] = template.path
-        made = (_repeat if self._is_exported else _blanks)(path, given, template.made)
+        made = (_repeat if self._is_exported else _blanks)(path, template.number, given, template.made)
         # What the template made or changed comes last, and so wins over what it was given.
         own = {id(old): new for old, new in zip([*template.given, *template.made], [*given, *made])}
         result, share = _refilled(template.results, lambda tensor: own[id(tensor)])
@@ -163,42 +170,53 @@ class Repeats:
 
     def _record(self, kind: Hashable, call: _Call, path: str, given: list[Any], run: Callable[[], Any]) -> Any:
         before, versions = call.surroundings(), {id(tensor): tensor._version for tensor in given}
+        number, self._templates[kind] = len(self._templates), None
         if self._is_exported:
-            _boundary(path, given)
+            _boundary(path, number, given)
         result = run()
         found: list[Any] = []
         _outline(results := _refilled([result, call.share()], lambda tensor: tensor), found)
         made = list({id(tensor): tensor for tensor in found if versions.get(id(tensor)) != tensor._version}.values())
         if self._is_exported:
-            _boundary(path, made)
-        self._templates[kind] = _Template(path, given, made, results) if call.surroundings() == before else None
+            _boundary(path, number, made)
+        if made and call.surroundings() == before:
+            self._templates[kind] = _Template(number, given, made, results)
         return result
 
 
-def _repeated_layers(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, int]]:
-    """The members of the outermost lists that have a like member, each with its path and the list's length."""
+def _layers(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, int]]:
+    """The members of the outermost lists of layers, each with its path and the list's length."""
     for name, child in module.named_children():
-        members = list(child) if isinstance(child, torch.nn.ModuleList) else []
-        outlines = [_outline_of_modules(m, []) if m is not None and m._modules else None for m in members]
-        counts = Counter(outlines)
-        alike = [place for place, outline in enumerate(outlines) if outline and counts[outline] > 1]
+        members = [member for member in child if member is not None] if isinstance(child, torch.nn.ModuleList) else []
         # A layer that stands at several places has no one path.
-        if alike and len(set(map(id, members))) == len(members):
-            yield from ((f"{prefix}{name}.{place}", members[place], len(members)) for place in alike)
+        if len(set(map(id, members))) == len(members) > 1:
+            yield from ((f"{prefix}{name}.{place}", layer, len(child)) for place, layer in child.named_children())
         else:
-            yield from _repeated_layers(child, f"{prefix}{name}.")
+            yield from _layers(child, f"{prefix}{name}.")
+
+
+def _is_composite(module: Any) -> bool:
+    """One of torch's own takes no longer to run than its placeholder."""
+    return not type(module).__module__.startswith("torch.")
 
 
 @contextmanager
-def one_of_each_kind(model: Any, is_exported: bool) -> Iterator[Repeats]:
-    """For one call of the model."""
-    repeats = Repeats(is_exported)
+def one_of_each_kind(model: Any, is_exported: bool) -> Iterator[None]:
+    """For one call of the model. Layers that differ may still have parts of one kind."""
+    repeats, seen = _Repeats(is_exported), set()
     configs = [model.config, *(v for v in vars(model.config).values() if isinstance(v, transformers.PreTrainedConfig))]
     lists = [value for config in configs for value in vars(config).values() if isinstance(value, list | tuple)]
     with ExitStack() as stack:
-        for path, layer, count in _repeated_layers(model):
-            # A layer may look itself up in the config as it runs.
-            listed = tuple(str(entries[int(path.rpartition(".")[2])]) for entries in lists if len(entries) == count)
-            stand_in = partial(repeats.call, layer, layer.forward, path, listed)
-            stack.enter_context(mock.patch.object(layer, "forward", stand_in))
-        yield repeats
+        for path, layer, count in _layers(model):
+            place = int(path.rpartition(".")[2])
+            # What knows its number may look itself up in the config as it runs.
+            listed = tuple(str(entries[place]) for entries in lists if len(entries) == count)
+            for name, module in {path: layer, **{f"{path}.{n}": part for n, part in layer.named_children()}}.items():
+                if _is_composite(module) and id(module) not in seen:
+                    seen.add(id(module))
+                    knows = any(_OWN_NUMBER.fullmatch(key) for part in module.modules() for key in vars(part))
+                    site = _Site(module, name, place, listed if knows or module is layer else ())
+                    stack.enter_context(
+                        mock.patch.object(module, "forward", partial(repeats.call, site, module.forward))
+                    )
+        yield

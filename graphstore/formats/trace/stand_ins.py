@@ -9,6 +9,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._export.serde import serialize
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from transformers.cache_utils import (
     Cache,
@@ -30,6 +32,8 @@ def traceable(model: Any) -> Iterator[None]:
         # Its checks of the data cannot be traced.
         stack.enter_context(mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"))
         stack.enter_context(mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True))
+        # With symbolic sizes, an entry in this cache takes longer to make than the result that it holds.
+        stack.enter_context(torch._dynamo.config.patch(fake_tensor_cache_enabled=False))
         for owner, name, method in _STAND_INS:
             stack.enter_context(mock.patch.object(owner, name, method))
         # A model that can run on a fused kernel of any kind has the usual attention.
@@ -92,6 +96,9 @@ def _can_group(rows: Any, weight: Any, *args: Any, can_group: Any = moe._can_use
 
 # For functions that branch on a length, which would fix it, or that refuse a valid cache or size.
 _STAND_INS = (
+    # These two take a fifth of an export's time, for results that nothing reads.
+    (proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None),
+    (serialize, "canonicalize", lambda program, *args, **kwargs: program),
     (moe, "_can_use_grouped_mm", _can_group),
     (Cache, "get_mask_sizes", _mask_sizes),
     (DynamicCompressedLayer, "update_compressed_states", _compressed_update),

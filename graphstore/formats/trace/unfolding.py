@@ -21,28 +21,25 @@ class _Layer(NamedTuple):
     made: tuple[int | None, ...]
 
 
-def unfold(graph: Graph, templates_of: dict[str, str]) -> None:
-    """`templates_of` has, for the path of each layer that was not run, that of the one which stands for it."""
+def unfold(graph: Graph) -> None:
     if not any(node.op_type == _BOUNDARY for node in graph.nodes):
         return
     if any(node.bodies for node in graph.nodes):
         raise NotRepeatableError("it has control flow")
     nodes: list[Node] = []
-    starts: dict[str, tuple[int, Node]] = {}
-    layers: dict[str, _Layer] = {}
+    starts: dict[int, tuple[int, Node]] = {}
+    layers: dict[int, _Layer] = {}
     for node in graph.nodes:
-        path = node.attributes.get("path", "")
         if node.op_type == _REPEAT:
-            nodes += _copy(graph, layers[templates_of[path]], node)
+            nodes += _copy(graph, layers[node.attributes["number"]], node)
         elif node.op_type != _BOUNDARY:
             nodes.append(node)
-        elif path in layers:
-            raise NotRepeatableError("it runs a layer in several ways")
-        elif path in starts:
-            start, opening = starts[path]
-            layers[path] = _Layer(path, opening.inputs, _without_sizes(graph, nodes[start:]), node.inputs)
+        elif (number := node.attributes["number"]) in starts:
+            start, opening = starts[number]
+            own = _without_sizes(graph, nodes[start:])
+            layers[number] = _Layer(node.attributes["path"], opening.inputs, own, node.inputs)
         else:
-            starts[path] = len(nodes), node
+            starts[number] = len(nodes), node
     graph.nodes = nodes
 
 
@@ -65,10 +62,10 @@ def _copy(graph: Graph, layer: _Layer, placeholder: Node) -> list[Node]:
         raise NotRepeatableError("a layer hands on a tensor that it did not make")
     ids = dict(zip(layer.given, placeholder.inputs))
     ids |= {old: new for old, new in zip(layer.made, placeholder.outputs) if new is not None}
-    copies = []
+    copies, suffix = [], placeholder.name.replace("repeat", "copy")
     for node in layer.nodes:
         for old in (t for t in node.outputs if t is not None):
-            renamed = replace(graph.tensors[old], name=f"{path}.{graph.tensors[old].name}")
+            renamed = replace(graph.tensors[old], name=f"{graph.tensors[old].name}.{suffix}")
             if (new := ids.get(old)) is None:
                 ids[old] = graph.add_tensor(renamed)
             else:
@@ -77,5 +74,5 @@ def _copy(graph: Graph, layer: _Layer, placeholder: Node) -> list[Node]:
         module = node.module
         if module and f"{module}.".startswith(f"{layer.path}."):
             module = path + module.removeprefix(layer.path)
-        copies.append(replace(node, name=f"{path}.{node.name}", inputs=inputs, outputs=outputs, module=module))
+        copies.append(replace(node, name=f"{node.name}.{suffix}", inputs=inputs, outputs=outputs, module=module))
     return copies
