@@ -1,7 +1,7 @@
 """A model as a TFLite interpreter walks it: subgraphs, each with its own table of tensors.
 
-A graph inlines subgraphs, numbers tensors anew and drops those that nothing uses. An interpreter's memory depends on all
-three, so the TFLite reader keeps the program in the graph's metadata.
+A graph inlines subgraphs, numbers tensors anew and drops those that nothing uses. An interpreter's memory depends on
+all three, so the TFLite reader keeps the program in the graph's metadata.
 """
 
 from hashlib import sha256

@@ -1,4 +1,4 @@
-"""check and plan"""
+"""check, plan and offload"""
 
 import re
 import sys
@@ -13,6 +13,12 @@ from graphstore.errors import GraphstoreError
 from graphstore.report.format import bytes_text
 from graphstore.report.quantities import parse_growth, parse_limit
 from graphstore.report.table import READABLE_FORMATS, write_rows
+
+runtime_option = click.option(
+    "--runtime",
+    type=click.Choice(["tflm", "ideal"]),
+    help="Whose arena: TensorFlow Lite Micro's, or a lower bound. Default: tflm for a TFLite file, else ideal.",
+)
 
 
 def _rules(parse: Callable[[str, str], object], example: str) -> Callable[..., dict[str, str]]:
@@ -56,8 +62,9 @@ def _read_op_files(context: click.Context, option: click.Parameter, paths: tuple
     multiple=True,
     metavar="COLUMN=LIMIT",
     callback=_rules(parse_limit, "flops=5G"),
-    help="A budget for a column of model_summary, such as flops=5G or weight_bytes=200MiB. Repeatable.",
+    help="A budget for arena_bytes or a column of model_summary, such as flops=5G or flash_bytes=1MiB. Repeatable.",
 )
+@runtime_option
 @click.option("--baseline", metavar="MODEL", help="The model that --max-growth is measured from.")
 @click.option(
     "--max-growth",
@@ -71,7 +78,7 @@ def _read_op_files(context: click.Context, option: click.Parameter, paths: tuple
     "--allow-ops",
     multiple=True,
     metavar="OP,...",
-    help="The only op types that may occur, as Conv, Conv:int8, com.microsoft::Gelu or com.microsoft::*.",
+    help="The only operators that may occur, as Conv, CONV_2D, Conv:int8, com.microsoft::Gelu or com.microsoft::*.",
 )
 @click.option(
     "--allow-ops-file",
@@ -83,12 +90,15 @@ def _read_op_files(context: click.Context, option: click.Parameter, paths: tuple
 )
 @click.option("--ignore-folded", is_flag=True, help="Allow what a compiler folds away: constants and shape arithmetic.")
 @click.option("--exact", is_flag=True, help="Fail on an assumption, and on an unknown cost.")
+@options.dim_option
+@options.input_shape_option
 @options.format_option
 @options.db_option
 def check_command(
     models: tuple[str, ...],
     tags: tuple[str, ...],
     budgets: dict[str, str],
+    runtime: str | None,
     baseline: str | None,
     max_growth: dict[str, str],
     ignore_dims: bool,
@@ -96,18 +106,21 @@ def check_command(
     op_files: list[str],
     ignore_folded: bool,
     exact: bool,
+    dims: dict[str, int],
+    input_shapes: dict[str, list[int]],
     form: str,
 ) -> None:
     """Fail if a model is over budget, has grown or uses a forbidden op.
 
     Prints the offenders and exits with status 1. An unknown value fails.
+    A model may be a file's path, which needs no database; --dim and --input-shape are for such files.
 
     \b
     Examples:
       graphstore check mobilenet_v2 --max flops=5G --max weight_bytes=200MiB
       graphstore check mobilenet_v2 --baseline resnet50 --max-growth flops=10%
     """
-    from graphstore.report.check import Violation, judge
+    from graphstore.report.check import Rules, Violation, judge
 
     op_lists = [*allow_ops, *op_files]
     if max_growth and baseline is None:
@@ -117,10 +130,8 @@ def check_command(
     if not (budgets or max_growth or op_lists or exact):
         raise click.UsageError("there is nothing to check. Give --max, --max-growth, --allow-ops or --exact")
     allowed = _op_names("\n".join(op_lists)) if op_lists else None
-    store = open_store()
-    checked, violations, warnings = judge(
-        store, models, tags, budgets, baseline, max_growth, allowed, ignore_dims, exact, ignore_folded
-    )
+    rules = Rules(budgets, baseline, max_growth, allowed, ignore_dims, ignore_folded, exact, runtime)
+    checked, violations, warnings = judge(open_store(), models, tags, rules, dims, input_shapes)
 
     if form not in READABLE_FORMATS:
         write_rows(sys.stdout, Violation._fields, violations, form)
@@ -138,29 +149,67 @@ def check_command(
 
 @click.command("plan")
 @click.argument("model", nargs=-1, required=True, metavar="MODEL...")
-@click.option("--alignment", type=click.IntRange(min=1), default=1, metavar="BYTES", help="Of each offset. Default: 1.")
+@runtime_option
+@click.option(
+    "--alignment",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="BYTES",
+    help="Of each offset. Default: 1; 16 for tflm.",
+)
 @click.option("--save", is_flag=True, help="Keep the plan, in the tables plans and plan_offsets.")
 @options.format_option
 @options.db_option
-def plan_command(model: tuple[str, ...], alignment: int, save: bool, form: str) -> None:
-    """Place a model's activations in one arena, reusing memory.
+def plan_command(model: tuple[str, ...], runtime: str | None, alignment: int, save: bool, form: str) -> None:
+    """Work out the arena that a runtime needs, and each buffer's place.
 
     No two buffers that are live at the same step overlap. For several models, only the totals are printed.
 
     \b
     Examples:
-      graphstore plan resnet50 --alignment 64
-      graphstore plan resnet50 unet --save
+      graphstore plan resnet50 --runtime tflm
+      graphstore plan resnet50 unet --alignment 64 --save
     """
+    from graphstore.report.arena import PLAN_TOTALS, plan_caveats, plan_sentences
+
     store = open_store()
-    plans = {name: store.memory_plan(name, alignment=alignment, save=save) for name in model}
+    plans = {name: store.memory_plan(name, runtime=runtime, alignment=alignment, save=save) for name in model}
     if len(plans) > 1:
-        totals = ["arena_bytes", "unshared_bytes", "peak_activation_bytes"]
-        rows = [(name, *(getattr(plan, total) for total in totals)) for name, plan in plans.items()]
-        return write_rows(sys.stdout, ["model", *totals], rows, form, readable=True)
-    (plan,) = plans.values()
-    write_rows(sys.stdout, plan.buffers.columns, plan.buffers, form)
-    return say(
-        f"The arena takes {bytes_text(plan.arena_bytes)}, against {bytes_text(plan.unshared_bytes)} with no reuse: "
-        f"{bytes_text(plan.saved_bytes)} saved. No plan can take less than {bytes_text(plan.peak_activation_bytes)}."
-    )
+        rows = [(name, *(getattr(plan, total) for total in PLAN_TOTALS)) for name, plan in plans.items()]
+        write_rows(sys.stdout, ["model", *PLAN_TOTALS], rows, form, readable=True)
+        sentences = [f"{name}: {caveat}" for name, plan in plans.items() for caveat in plan_caveats(plan)]
+        if any(plan.runtime == "ideal" for plan in plans.values()):
+            sentences.append("An ideal plan is a lower bound: it holds only activations.")
+    else:
+        (plan,) = plans.values()
+        buffers = plan.buffers
+        write_rows(sys.stdout, buffers.columns, buffers, form)
+        sentences = plan_sentences(plan)
+    for sentence in sentences:
+        say(sentence)
+
+
+@click.command("offload")
+@click.argument("model")
+@click.option("--target", required=True, metavar="NAME|FILE", help="ethos-u55, or a TOML file that describes another.")
+@options.format_option
+@options.db_option
+def offload_command(model: str, target: str, form: str) -> None:
+    """Say which kernels an accelerator takes, and why not the others.
+
+    crossing_bytes is what a kernel hands to one on the other side.
+
+    \b
+    Example:
+      graphstore offload mobilenet_v2 --target ethos-u55
+    """
+    found = open_store().offload(model, target=target)
+    write_rows(sys.stdout, found.kernels.columns, found.kernels, form, readable=True)
+    share = "" if found.macs_share is None else f", with {found.macs_share:.1%} of the MACs"
+    segments = f", in {found.segments:,} separate stretches" if found.segments > 1 else ""
+    crossing = "An unknown amount" if found.crossing_bytes is None else bytes_text(found.crossing_bytes)
+    say(f"{found.target} takes {found.offloaded_kernels:,} of {len(found.kernels):,} kernels{share}{segments}.")
+    if 0 < found.offloaded_kernels < len(found.kernels):
+        say(f"{crossing} crosses between it and the CPU.")
+    for sentence in found.assumptions:
+        say(sentence)

@@ -90,4 +90,7 @@ def _resize_facts(op: Op, data: list[Any], result: list[Any]) -> Iterator[tuple[
     yield "coordinates", coordinates
     ends = 1 if coordinates == "align_corners" else 0
     sizes = [(before - ends, after - ends) for before, after in zip(data[1:-1], result[1:-1]) if max(before, after) > 1]
-    yield "scales", [after // before if before and after % before == 0 else after / (before or 0.5) for before, after in sizes]
+    yield (
+        "scales",
+        [after // before if before and after % before == 0 else after / (before or 0.5) for before, after in sizes],
+    )

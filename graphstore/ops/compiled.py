@@ -148,7 +148,7 @@ def recurrent_shape(op: Op) -> list[Output]:
     """`layouts` names the axes of the data, then of each output: batch, seq, directions, hidden, and wide for both."""
     data, *results = op.attribute("layouts")
     sizes = dict(zip(data, op.input(0).axes)) | {"d": op.attribute("directions"), "h": op.attribute("hidden_size")}
-    sizes |= {"w": sizes["d"] * sizes["h"], "1": 1}
+    sizes |= {"w": op.attribute("directions") * op.attribute("hidden_size"), "1": 1}
     return [(op.input(0).dtype, [sizes[letter] for letter in layout]) for layout in results]
 
 

@@ -17,7 +17,8 @@ from graphstore.errors import QueryError
 
 _BUFFERS = pa.schema(zip(Placed._fields, [ID, TEXT, TEXT, SHAPE, COUNT, ID, ID, COUNT]))
 _SAVED = (
-    "runtime", "alignment", "arena_bytes", "planned_bytes", "persistent_bytes", "unshared_bytes", "peak_activation_bytes"
+    "runtime", "alignment", "arena_bytes", "planned_bytes", "persistent_bytes", "unshared_bytes",
+    "peak_activation_bytes",
 )  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -10,11 +10,17 @@ from graphstore.db.catalog import EVERY_MODEL
 from graphstore.db.library import sql_text
 from graphstore.errors import GraphstoreError
 from graphstore.metrics import TOTALS, totals_of
+from graphstore.report.checked_files import paths_among, store_with_files
 from graphstore.report.format import dims_text, readable_text, shape_text, total_or_bound
 from graphstore.report.quantities import ARENA, parse_growth, parse_limit
 from graphstore.report.selection import Record, Selection, listed, older_rules_notes, records, select
 from graphstore.report.table import assumption_notes
 from graphstore.store import Names, Store
+
+_NO_ARENA = "unknown_arena_reason"
+_LOWER_BOUND = (
+    "arena_bytes is a lower bound, with no scratch, state or runtime: pass --runtime tflm or --runtime ideal."
+)
 
 
 class Violation(NamedTuple):
@@ -39,6 +45,19 @@ class Verdict(NamedTuple):
     warnings: list[str]
 
 
+class Rules(NamedTuple):
+    """The arguments of `check` of these names."""
+
+    budgets: Mapping[str, int | float | str]
+    baseline: str | None
+    max_growth: Mapping[str, str]
+    allowed_ops: Names | None
+    ignore_dims: bool
+    ignore_folded: bool
+    exact: bool
+    runtime: str | None
+
+
 def check(
     store: Store,
     models: Names = EVERY_MODEL,
@@ -51,19 +70,23 @@ def check(
     ignore_dims: bool = False,
     ignore_folded: bool = False,
     exact: bool = False,
+    runtime: str | None = None,
+    dims: Mapping[str, int] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
     notify: Callable[[str], None] | None = None,
 ) -> list[Violation]:
     """What the named models, or all, do wrong; empty if they pass. With no model or no rule, it raises.
 
-    `budgets` limits columns of `model_summary`, as in {"flops": "5G"}. `max_growth` limits them relative to
-    `baseline`, as in {"params": "10%"}; a cost at other sizes than the baseline's fails unless `ignore_dims`.
-    `allowed_ops` lists each `op_type` that may occur, as `Conv`, `com.microsoft::Gelu` or `com.microsoft::*`,
-    and `Conv:int8` for one dtype. With `ignore_folded`, what a compiler folds away need not be listed.
-    With `exact`, an assumption or an unknown cost fails. `notify` hears of assumptions that do not, and of older rules.
+    A model or the baseline may be a file's path, which is read at `dims` and `input_shapes` and is not stored.
+    `budgets` limits columns of `model_summary`, as in {"flops": "5G"}, and the `arena_bytes` of a plan for `runtime`.
+    `max_growth` limits them relative to `baseline`, as in {"params": "10%"}; a cost at other sizes than the baseline's
+    fails unless `ignore_dims`. `allowed_ops` lists each operator that may occur, as `Conv`, `CONV_2D`,
+    `com.microsoft::Gelu` or `com.microsoft::*`, and `Conv:int8` for one dtype. With `ignore_folded`, what a compiler
+    folds away need not be listed. With `exact`, an assumption or an unknown cost fails. `notify` hears of assumptions
+    that do not, and of older rules.
     """
-    verdict = judge(
-        store, models, tags, budgets or {}, baseline, max_growth or {}, allowed_ops, ignore_dims, exact, ignore_folded
-    )
+    rules = Rules(budgets or {}, baseline, max_growth or {}, allowed_ops, ignore_dims, ignore_folded, exact, runtime)
+    verdict = judge(store, models, tags, rules, dims, input_shapes)
     if notify:
         for warning in verdict.warnings:
             notify(warning)
@@ -74,40 +97,50 @@ def judge(
     store: Store,
     models: Names,
     tags: Names,
-    budgets: Mapping[str, int | float | str],
-    baseline: str | None,
-    max_growth: Mapping[str, str],
-    allowed_ops: Names | None,
-    ignore_dims: bool,
-    exact: bool,
-    ignore_folded: bool,
+    rules: Rules,
+    dims: Mapping[str, int] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Verdict:
     """Like `check`, and also says which models were checked."""
-    limits = {column: parse_limit(column, limit) for column, limit in budgets.items()}
-    growths = {column: parse_growth(column, growth) for column, growth in max_growth.items()}
-    if (baseline is None) == bool(growths):
+    if (rules.baseline is None) == bool(rules.max_growth):
         raise GraphstoreError("baseline and max_growth go together. Give both or neither")
-    if not limits and not growths and allowed_ops is None and not exact:
+    if not rules.budgets and not rules.max_growth and rules.allowed_ops is None and not rules.exact:
         raise GraphstoreError("there is nothing to check. Give budgets, max_growth, allowed_ops or exact")
+    if models is not EVERY_MODEL:
+        models = listed(models)
+    names = [*models, rules.baseline] if rules.baseline else list(models)
+    if not (paths := paths_among(store, names)):
+        if dims or input_shapes:
+            raise GraphstoreError("sizes can be given only for a file. For a stored model, use `graphstore cost`")
+        return _verdict(store, models, tags, rules)
+    if tags or models is EVERY_MODEL:
+        raise GraphstoreError(f"{paths[0]} is a file, so each model to check must be named, and not chosen by a tag")
+    with store_with_files(store, names, paths, dims, input_shapes) as passing:
+        return _verdict(passing, models, (), rules)
 
+
+def _verdict(store: Store, models: Names, tags: Names, rules: Rules) -> Verdict:
+    limits = {column: parse_limit(column, limit) for column, limit in rules.budgets.items()}
+    growths = {column: parse_growth(column, growth) for column, growth in rules.max_growth.items()}
     with store.snapshot():
-        selection = select(store, models, tags, baseline)
-        rows = selection.ordered(_summaries(store, selection.where(with_baseline=False)))
+        selection = select(store, models, tags, rules.baseline)
+        involved = selection.ordered(_summaries(store, selection.where()))
+        chosen = {row["model"] for row in records(store, f"SELECT model FROM models{selection.where(False)}")}
+        rows = [row for row in involved if row["model"] in chosen]
         if ARENA in limits | growths:
-            _add_arenas(store, rows)
+            _add_arenas(store, involved if ARENA in growths else rows, rules.runtime)
         found = [violation for row in rows for violation in _over_budget(row, limits)]
-        if baseline is not None:
-            found += _over_baseline(store, selection, rows, growths, ignore_dims)
-        if allowed_ops is not None:
-            found += _forbidden_ops(store, selection, listed(allowed_ops), ignore_folded)
+        if rules.baseline is not None:
+            found += _over_baseline(store, selection, involved, growths, rules.ignore_dims)
+        if rules.allowed_ops is not None:
+            found += _forbidden_ops(store, selection, listed(rules.allowed_ops), rules.ignore_folded)
         # Growth from an assumed baseline is no more exact than the baseline.
-        involved = selection.ordered(_summaries(store, selection.where())) if baseline else rows
-        if exact:
+        if rules.exact:
             found += (violation for row in involved for violation in _inexact(row))
-        warnings = older_rules_notes(store, selection) + ([] if exact else assumption_notes(involved))
-    places = {row["model"]: place for place, row in enumerate(involved if exact else rows)}
-    is_only_yardstick = not limits and allowed_ops is None and not exact
-    checked = [model for model in places if not (is_only_yardstick and model == baseline)]
+        warnings = older_rules_notes(store, selection) + ([] if rules.exact else assumption_notes(involved))
+    places = {row["model"]: place for place, row in enumerate(involved if rules.exact else rows)}
+    is_only_yardstick = not limits and rules.allowed_ops is None and not rules.exact
+    checked = [model for model in places if not (is_only_yardstick and model == rules.baseline)]
     return Verdict(checked, sorted(found, key=lambda violation: places[violation.model]), warnings)
 
 
@@ -115,12 +148,26 @@ def _summaries(store: Store, where: str) -> list[Record]:
     return records(store, f"SELECT * EXCLUDE (op_counts, dims, tags) FROM model_summary{where} ORDER BY model")
 
 
-def _add_arenas(store: Store, rows: list[Record]) -> None:
-    """A saved plan's, which may have an alignment. Any other model is planned now, and nothing is written."""
-    saved = {row["model"]: row[ARENA] for row in records(store, f"SELECT model, {ARENA} FROM plans")}
+def _add_arenas(store: Store, rows: list[Record], runtime: str | None) -> None:
+    """Each is planned now, with the alignment of any saved plan, and nothing is written."""
+    from graphstore.pipeline.plan import UnknownPlanError
+
+    saved = {row["model"]: row for row in records(store, "SELECT model, runtime, alignment FROM plans")}
     for row in rows:
-        can_plan = row["model"] not in saved and row["peak_activation_bytes"] is not None
-        row[ARENA] = store.memory_plan(row["model"]).arena_bytes if can_plan else saved.get(row["model"])
+        before = saved.get(row["model"], {"runtime": None, "alignment": 1})
+        # A saved lower bound must not stand in for what the file's own runtime needs.
+        wanted = runtime or ("tflm" if before["runtime"] == "tflm" else None)
+        try:
+            plan = store.memory_plan(row["model"], runtime=wanted, alignment=before["alignment"])
+        except UnknownPlanError as error:
+            row |= {ARENA: None, _NO_ARENA: error.reason}
+            continue
+        if plan.not_tflm_reason:
+            row |= {ARENA: None, _NO_ARENA: f"{plan.not_tflm_reason}. `--runtime ideal` checks a lower bound"}
+            continue
+        is_bound = plan.runtime == "ideal" and runtime is None
+        row[ARENA] = plan.arena_bytes
+        row["assumptions"] = [*row["assumptions"], *plan.assumptions, *([_LOWER_BOUND] if is_bound else [])]
 
 
 def _over_budget(row: Record, limits: Mapping[str, int]) -> Iterator[Violation]:
@@ -144,10 +191,7 @@ def _inexact(row: Record) -> Iterator[Violation]:
 def _over_baseline(
     store: Store, selection: Selection, rows: list[Record], growths: Mapping[str, Fraction], ignore_dims: bool
 ) -> Iterator[Violation]:
-    (base,) = _summaries(store, f" WHERE model = {sql_text(selection.baseline or '')}")
-    if ARENA in growths:
-        _add_arenas(store, [base])
-    others = [row for row in rows if row["model"] != base["model"]]
+    base, *others = rows
     if not others:
         raise GraphstoreError(f"the baseline {base['model']!r} is the only model chosen. Name one to compare with it")
     sized = set() if ignore_dims else set(growths).intersection([*totals_of("run"), ARENA])
@@ -203,6 +247,8 @@ def _forbidden_ops(store: Store, selection: Selection, allowed: list[str], ignor
 
 
 def _unknown(row: Record, column: str) -> str:
+    if column == ARENA:
+        return f"unknown: {row[_NO_ARENA]}"
     if TOTALS[column].is_optional:
         return f"it has none. {TOTALS[column].meaning}"
     bound = total_or_bound(row, column)

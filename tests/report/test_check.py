@@ -4,10 +4,12 @@ import shutil
 import pytest
 
 from graphstore import GraphstoreError
+from graphstore.metrics import TOTALS
 from graphstore.report.check import check
 from graphstore.report.quantities import COLUMNS, parse_limit
+from tests.edge.networks import KERNELS, one_layer
 from tests.report import zoo
-from tests.support import onnx_model
+from tests.support import onnx_model, save
 
 SMALL_FLOPS = 2 * 4 * 8 * 16
 
@@ -73,8 +75,8 @@ def test_json_lists_the_offenders(run):
 
 
 def test_every_column_can_be_limited(store):
-    (found,) = check(store, "small", budgets=dict.fromkeys(COLUMNS, "1M"))
-    assert (found.subject, found.value) == ("kernel_count", None)  # it is not fused
+    found = {each.subject: each.value for each in check(store, "small", budgets=dict.fromkeys(COLUMNS, "1M"))}
+    assert found == {name: None for name, total in TOTALS.items() if total.is_optional}
 
 
 def test_an_unknown_value_fails(store):
@@ -146,3 +148,53 @@ def test_hostile_names_stay_text(run, store, hostile_store):
     printed = run("check", "--allow-ops", "Conv", status=1, color=True).stdout
     assert "\x1b" not in printed
     assert "custom::\\x1b[31mred" in printed
+
+
+@pytest.fixture
+def flattening(tmp_path):
+    """A reshape of 4,096 bytes, which TFLite Micro copies."""
+    path = tmp_path / "flat.tflite"
+    path.write_bytes(one_layer(lambda net, x: net.reshape(x, 1, 4096), "int8", (1, 32, 32, 4)))
+    return path
+
+
+def test_a_file_is_checked_with_no_database(run, store, flattening):
+    store.path.unlink()
+    size = flattening.stat().st_size
+    budgets = ("--max", "arena_bytes=8KiB", "--max", f"flash_bytes={size - 1}")
+    arena, flash = json.loads(run("check", flattening, *budgets, "--format", "json", status=1).stdout)
+    assert 2 * 4096 < arena["value"] < 2 * 4096 + 2048
+    assert (flash["model"], flash["value"]) == (str(flattening), size)
+    assert "no such file" in run("check", "absent.tflite", *budgets, status=1).stderr
+    assert list(store.path.parent.glob("*.duckdb*")) == []
+
+
+def test_a_file_is_compared_with_a_stored_baseline(store, tmp_path):
+    path = str(save(zoo.linear(48), tmp_path / "new.onnx"))
+    (found,) = check(store, path, baseline="small", max_growth={"flops": "0%"}, dims={"seq": 4})
+    assert (found.model, found.value) == (path, 3 * SMALL_FLOPS)
+
+
+def test_a_saved_lower_bound_does_not_pass_for_the_runtime(store, flattening):
+    store.ingest(flattening)
+    store.memory_plan("flat", runtime="ideal", save=True)
+    assert len(check(store, "flat", budgets={"arena_bytes": 4096})) == 1
+    assert check(store, "flat", budgets={"arena_bytes": 4096}, runtime="ideal", exact=True) == []
+
+
+def test_a_tflite_file_that_would_not_load_fails(store, tmp_path):
+    (tmp_path / "gelu.tflite").write_bytes(one_layer(KERNELS["GELU"], "float32"))
+    store.ingest(tmp_path / "gelu.tflite")
+    (found,) = check(store, "gelu", budgets={"arena_bytes": "1GiB"})
+    assert found.value is None
+    assert "no kernel for GELU" in found.problem
+
+
+def test_a_lower_bound_is_named_as_one(run):
+    assert "lower bound" in run("check", "small", "--max", "arena_bytes=1MiB").stderr
+    assert "lower bound" in run("check", "small", "--max", "arena_bytes=1MiB", "--exact", status=1).stdout
+
+
+def test_a_saved_plans_alignment_counts(store):
+    store.memory_plan("small", alignment=4096, save=True)
+    assert [found.value for found in check(store, "small", budgets={"arena_bytes": 4096})] == [2 * 4096]
