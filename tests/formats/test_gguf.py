@@ -1,4 +1,5 @@
 import json
+import struct
 from math import prod
 
 import pytest
@@ -228,3 +229,20 @@ def test_cache_is_float16_until_another_type_is_given(store, run, tmp_path):
     base, variant, values = summary_of(store, "net"), summary_of(store, "net@q8"), 2 * 2048 * 2 * 128
     assert (base["kv_cache_bytes"], variant["kv_cache_bytes"]) == (values * 2, values // 32 * 34)
     assert "float16" in base["assumptions"][0] and not variant["assumptions"]
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(42, "q2_0"), (999, None)])
+def test_newer_type_has_its_bytes(code, dtype, tmp_path):
+    """Q2_0 has 64 values in 18 bytes. A type that is not known takes what lies between the offsets."""
+
+    def text(value):
+        return struct.pack("<Q", len(value)) + value.encode()
+
+    header = (
+        b"GGUF" + struct.pack("<IQQ", 3, 2, 1) + text("general.architecture") + struct.pack("<I", 8) + text("other")
+    )
+    for place, name in enumerate("ab"):
+        header += text(name) + struct.pack("<IQQIQ", 2, 64, 16, code, place * 16 * 18)
+    (tmp_path / "net.gguf").write_bytes(header + bytes(-len(header) % 32 + 2 * 16 * 18))
+    model = Analysed(tmp_path / "net.gguf")
+    assert (model.weight_bytes, model.params, model.specs["a"].dtype) == (2 * 16 * 18, 2 * 64 * 16, dtype)

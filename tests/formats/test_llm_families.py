@@ -104,3 +104,24 @@ def test_searched_layers_differ(built):  # noqa: F811
 def test_bad_list_of_layers_is_named(model_type, keys, message, built):  # noqa: F811
     with pytest.raises(ModelError, match=message):
         built(model_type=model_type, **SMALL | keys)
+
+
+def served(store, tmp_path, dims, **keys):
+    (tmp_path / "net.json").write_text(json.dumps({"dtype": "bfloat16"} | keys))
+    store.ingest(tmp_path / "net.json", dims=dims)
+    store.derive(["net"], "s", serving=True, fuse=True, jobs=1)
+
+
+def test_served_sparse_attention_reads_only_the_chosen_keys(store, tmp_path):
+    served(store, tmp_path, {"seq": 1, "past": 131_071}, model_type="deepseek_v32", num_hidden_layers=4)
+    query = "SELECT sum(macs), sum(bytes_read) FROM nodes WHERE model = 'net@s' AND op = 'Attention'"
+    ((macs, read),) = store.sql(query).rows
+    # In the absorbed form: 2,048 keys of 576 and values of 512 for each of 128 heads, and kv_b_proj once.
+    assert macs == 4 * (128 * 2048 * (576 + 512) + 512 * 128 * 256)
+    assert read == pytest.approx(4 * 2 * (2048 * 576 + 512 * 128 * 256), rel=0.01)
+
+
+def test_latent_attention_stays_in_16_bits(store, tmp_path):
+    keys = SMALL | LATENT | {"quantization_config": {"quant_method": "fp8"}}
+    served(store, tmp_path, {"seq": 64}, model_type="deepseek_v3", **keys)
+    assert store.sql("SELECT DISTINCT dtype FROM nodes WHERE op = 'Attention'").rows == [("bfloat16",)]

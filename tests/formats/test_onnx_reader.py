@@ -185,3 +185,34 @@ def test_every_truncation_is_refused(tmp_path):
     for length in [*range(0, len(data), 97), *range(len(data) - 8, len(data))]:
         (tmp_path / "m.onnx").write_bytes(data[:length])
         assert not survives(tmp_path / "m.onnx"), length
+
+
+def test_gathered_scales_are_no_parameters(tmp_path):
+    text = """g (int64[1,5] ids) => (y) <int64[1] last = {-1}, int64[3] sizes = {1, 5, 128}> {
+        rows = Gather(table, ids) floats = Cast<to = 1>(rows) picked = Gather(scales, ids)
+        column = Unsqueeze(picked, last) blocks = Mul(floats, column) hidden = Reshape(blocks, sizes)
+        y = com.microsoft.MatMulNBits<K = 128, N = 512, bits = 8, block_size = 32>(hidden, table, scales) }"""
+    weights = [weight("table", 512, 4, 32, dtype=TensorProto.UINT8), weight("scales", 512, 4)]
+    assert Analysed(save(onnx_model(text, weights), tmp_path / "net.onnx")).params == 512 * 128
+
+
+@pytest.mark.parametrize(("kind", "params"), [("int64", 0), ("float", 8)])
+def test_rotary_frequencies_are_told_by_what_they_multiply(kind, params, tmp_path):
+    text = f"g ({kind}[5,1] x) => (a, b) {{ at = Cast<to = 1>(x) angle = Mul(at, w) a = Sin(angle) b = Cos(angle) }}"
+    assert Analysed(save(onnx_model(text, [weight("w", 8)]), tmp_path / "net.onnx")).params == params
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("saved_model.pb", b"\x08\x01\x12\x02\x0a\x00", "SavedModel"),
+        ("frozen.pb", b"\x0a\x03\x0a\x01x", "tf2onnx"),
+        ("net.keras", b"PK\x05\x06" + bytes(18), "a Keras model"),
+        ("net.zip", b"PK\x03\x04" + bytes(26) + b'metadata.json{"keras_version": "3"}', "a Keras model"),
+        ("net.pte", b"\x1c\0\0\0ET12" + bytes(8), "ExecuTorch"),
+    ],
+)
+def test_another_frameworks_file_gets_its_own_advice(name, content, advice, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ModelError, match=advice):
+        Analysed(tmp_path / name)

@@ -178,3 +178,28 @@ def test_quantised_weights_are_parameters_and_their_scales_are_not(store):
     store.ingest_torch(module, torch.ones(2, 8), name="net")
     summary = summary_of(store, "net")
     assert (summary["params"], summary["weight_bytes"], summary["macs"]) == (48, 48 + 6 * 4 + 6 * 8, 2 * 48)
+
+
+def test_open_batch_is_called_batch(tmp_path):
+    path = exported(nn.Linear(4, 8), torch.ones(3, 4), tmp_path / "net.pt2")
+    model = Analysed(path, {"batch": 5})
+    assert (model.binding.dims, model.graph.tensors[model.graph.outputs[0]].declared_shape) == (
+        {"batch": 5},
+        ("batch", 8),
+    )
+    # The archive's own symbol still binds it.
+    (symbol,) = map(str, torch.export.load(path).range_constraints)
+    assert Analysed(path, {symbol: 7}).macs == 7 * 4 * 8
+
+
+def test_float_weight_that_a_quantised_one_replaced_does_not_count(tmp_path):
+    import torch.ao.quantization.fx._decomposed
+
+    def forward(net, x):
+        widen = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+        return functional.linear(x, widen(net.frozen, 0.1, 0, -127, 127, torch.int8))
+
+    net = Wrapped(forward, weight=nn.Parameter(torch.ones(64, 64)))
+    net.register_buffer("frozen", torch.ones(64, 64, dtype=torch.int8))
+    model = Analysed(exported(net, torch.ones(2, 64), tmp_path / "net.pt2"))
+    assert (model.params, model.weight_bytes) == (64 * 64, 64 * 64)

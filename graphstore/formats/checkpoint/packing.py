@@ -64,7 +64,9 @@ class Weight:
         return 0
 
     def extra(self, *endings: str) -> Saved | None:
-        return next((extra for name, extra in self.extras.items() if name.endswith(endings)), None)
+        """The largest with such a name, since a scale for the whole matrix may stand beside those of its groups."""
+        named = [extra for name, extra in self.extras.items() if name.endswith(endings)]
+        return max(named, key=lambda extra: extra.elements, default=None)
 
     def dtype_at(self, bits: float) -> str | None:
         """The type of its values, given how many bits a graph says that each one has."""
