@@ -13,7 +13,8 @@ from graphstore.ops.signatures import canonical_attributes, slot_of
 ATTRIBUTES = """kernel_shape strides dilations pads group in_channels out_channels activation m k n batch_count axis axes
     keepdims perm mode to num_groups steps""".split()
 OPERAND_FACTS = """input_shape output_shape rank batch height width channels rows inputs computed_inputs weight_dtype
-    rescales kernel_elements used_strides reduced_shape reduced_elements reduces_last_axis scales coordinates""".split()
+    rescales kernel_elements used_strides reduced_shape reduced_elements reduces_last_axis scales
+    coordinates""".split()
 _IMAGE_FAMILIES = ("convolution", "pooling", "sampling")
 
 
@@ -22,7 +23,8 @@ def facts_of(analysis: Analysis, kernels: Kernels, kernel: Kernel) -> dict[str, 
     node_id, tensors = kernel.node_ids[0], analysis.graph.tensors
     op, rules = analysis.shapes.ops[node_id], analysis.structure.rules
     facts: dict[str, Any] = {"activation": "none", **canonical_attributes(op)}
-    facts |= {"activation": rules[each].op for each in kernel.node_ids[1:] if rules[each].family == "activation"}
+    for fused in (rules[each] for each in kernel.node_ids[1:] if rules[each].family == "activation"):
+        facts["activation"] = fused.op
     present = [t for t in kernel.inputs if t is not None]
     computed = [t for t in present if t not in kernels.folded]
     ranges = [(tensors[t].metadata or {}).get("quantization") for t in computed + kernel.outputs]

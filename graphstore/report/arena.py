@@ -14,8 +14,9 @@ def plan_sentences(plan: Arena) -> list[str]:
     if plan.runtime == "tflm":
         state = f"{plan.state_bytes:,} bytes of state and " if plan.state_bytes else ""
         total = (
-            f"TensorFlow Lite Micro needs an arena of {size}: {plan.planned_bytes:,} planned for activations and "
-            f"scratch, and {plan.persistent_bytes:,} persistent for {state}its own structures."
+            f"With its reference kernels, TensorFlow Lite Micro needs an arena of {size}: {plan.planned_bytes:,} "
+            f"planned for activations and scratch, and {plan.persistent_bytes:,} persistent for "
+            f"{state}its own structures."
         )
         better = "We find no better plan."
         if saving := plan.planned_bytes - plan.better_planned_bytes:

@@ -1,30 +1,39 @@
 import json
 import os
+from contextlib import suppress
 from importlib.util import find_spec
 
 import pytest
 from onnx import TensorProto
 
 from graphstore import GraphstoreError
+from graphstore.edge.conversion import converted
+from graphstore.edge.facts import OPERAND_FACTS
+from graphstore.edge.micro import allocate
+from graphstore.edge.micro_kernels import UnknownArenaError
 from graphstore.edge.offload import place_kernels
 from graphstore.edge.plan import plan_arena
 from graphstore.edge.target import load_target
-from tests.durability.fuzzing import text_mutants, try_each
+from tests.durability.fuzzing import byte_mutants, text_mutants, try_each
 from tests.edge.limits import CASES, random_windows
-from tests.edge.networks import KERNELS, SAME, analysis_of, one_layer, random_network
+from tests.edge.networks import KERNELS, SAME, Network, analysis_of, one_layer, random_network
 from tests.edge.test_micro_interpreter import NETWORKS, disagreements, written
 from tests.edge.vela import compiled, cpu_operators
-from tests.support import onnx_model, save, weight
+from tests.support import ROOT, onnx_model, save, weight
 
 needs_vela = pytest.mark.skipif(
     not (find_spec("ethosu") and find_spec("tflite_micro")), reason="needs Vela and tflite-micro"
 )
 # By default, one case in so many is compiled.
 SAMPLE = 1 if "GRAPHSTORE_NETWORKS" in os.environ else 20
-OWN_TARGET = """name~ = ~"mine"~\n~dtypes~ = ~[~"int8"~]~\n~[[operator]]~\n~names~ = ~[~"Conv"~]~\n~max~ = ~{~ strides~ = ~2~, ~
-"kernel_shape[0]"~ = ~3~ }~\n~either~ = ~[~{ one_of = { activation = ~["Relu", "Clip", "none"]~ } }~]~\n""".replace(
-    ", ~\n", ", ~"
-)
+# A `~` is where the fuzzer may cut.
+OWN_TARGET = """name~ = ~"mine"~
+dtypes~ = ~[~"int8"~]~
+[[operator]]~
+names~ = ~[~"Conv"~]~
+max~ = ~{~ strides~ = ~2~, ~"kernel_shape[0]"~ = ~3~ }~
+either~ = ~[~{ one_of = { activation = ~["Relu", "Clip", "none"]~ } }~]~
+"""
 
 
 def strided(net, x):
@@ -49,7 +58,7 @@ def test_the_report(store, run, net):
     assert "2 of 3 kernels" in printed.stderr
     found = store.offload("net", target="ethos-u55")
     macs = [16 * 16 * 8 * 27, 4 * 4 * 8 * 9, 4 * 4 * 2 * 8]
-    assert (found.macs_share, found.segments) == (1 - macs[1] / sum(macs), 2) == (pytest.approx(0.9797, abs=1e-4), 2)
+    assert (found.macs_share, found.segments) == ((macs[0] + macs[2]) / sum(macs), 2)
 
 
 def test_a_users_target_takes_any_formats_name(tmp_path, net):
@@ -95,6 +104,13 @@ def test_a_wrong_target_is_explained(tmp_path, text, message):
         load_target(tmp_path / "mine.toml")
 
 
+def test_the_manual_has_a_target_that_loads_and_every_fact(tmp_path):
+    page = (ROOT / "docs/edge.md").read_text()
+    (tmp_path / "npu.toml").write_text(page.split("```toml")[1].split("```")[0])
+    assert load_target(tmp_path / "npu.toml").name == "my-npu"
+    assert [fact for fact in OPERAND_FACTS if f"`{fact}`" not in page] == []
+
+
 def test_fuzzed_targets(tmp_path, net):
     analysis, path = analysis_of(net), tmp_path / "mine.toml"
 
@@ -103,6 +119,25 @@ def test_fuzzed_targets(tmp_path, net):
         place_kernels(analysis, load_target(path))
 
     try_each(text_mutants([OWN_TARGET]), use)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fuzzed_files_are_planned_and_placed(tmp_path, seed):
+    target, layers = load_target("ethos-u55"), ["choice", "loop", "variable", "svdf", "lstm", "reduce", "transposed"]
+
+    def use(data):
+        analysis = analysis_of(written(tmp_path, {"net": data})[0])
+        place_kernels(analysis, target)
+        with suppress(UnknownArenaError):
+            plan_arena(analysis, "tflm")
+        with suppress(UnknownArenaError):
+            allocate(converted(analysis))
+
+    net = Network(seed, "int8")
+    x = net.input(1, 2, 2, 1)
+    for layer in layers[seed::3]:
+        x = getattr(net, layer)(x)
+    try_each(byte_mutants(net.finish(x), seed), use)
 
 
 @needs_vela
