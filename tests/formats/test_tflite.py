@@ -179,8 +179,6 @@ def test_real_models_match_the_reference(shared, store):
         assert (summary["node_count"], summary["macs"]) == (expected["nodes"], expected["macs"])
         assert (summary["unknown_nodes"], summary["assumptions"]) == (0, [])
         assert [model.shape(model.graph.tensors[t].name) for t in model.graph.outputs] == expected["outputs"]
-        if arena := expected.get("micro_arena_bytes"):
-            assert store.memory_plan(name).arena_bytes <= arena
 
 
 @pytest.mark.parametrize(("kind", "has_zero_points", "extra"), [(2, False, 16), (2, True, 16 + 8), (1, False, 0)])

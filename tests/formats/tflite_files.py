@@ -35,47 +35,57 @@ class Subgraph:
         return self.outputs[0] if len(results) == 1 else self.outputs
 
 
+def _offset(builder, value):
+    match value:
+        case str():
+            return builder.CreateString(value)
+        case bytes():
+            return builder.CreateByteVector(value)
+        case np.ndarray():
+            return builder.CreateNumpyVector(value)
+        case ("numbers", list(fields)):  # a table of integers, for one that is newer than the tflite package
+            builder.StartObject(len(fields))
+            for slot, number in enumerate(fields):
+                builder.PrependInt32Slot(slot, number, 0)
+            return builder.EndObject()
+        case (str(kind), dict(fields)):
+            return _table(builder, kind, **fields)
+        case [tuple(), *_]:
+            members = [_offset(builder, member) for member in value]
+            builder.StartVector(4, len(members), 4)
+            for member in reversed(members):
+                builder.PrependUOffsetTRelative(member)
+            return builder.EndVector()
+        case list():
+            return _offset(builder, np.array(value, np.int32))
+    return value
+
+
+def _table(builder, kind, /, **fields):
+    values = {name: _offset(builder, value) for name, value in fields.items() if value is not None}
+    getattr(tflite, f"{kind}Start")(builder)
+    # The schema's eleventh field of a tensor is newer than the tflite package.
+    if external := values.pop("ExternalBuffer", None):
+        builder.current_vtable += [0] * (11 - len(builder.current_vtable))
+        builder.PrependUint32Slot(10, external, 0)
+    for name, value in values.items():
+        getattr(tflite, f"{kind}Add{name}")(builder, value)
+    return getattr(tflite, f"{kind}End")(builder)
+
+
+def _code(name):
+    if name == "STABLEHLO_CASE":
+        return "OperatorCode", {"BuiltinCode": 209, "DeprecatedBuiltinCode": 127}
+    number = getattr(tflite.BuiltinOperator, name, tflite.BuiltinOperator.CUSTOM)
+    custom = None if hasattr(tflite.BuiltinOperator, name) else name
+    return "OperatorCode", {"BuiltinCode": number, "DeprecatedBuiltinCode": min(number, 127), "CustomCode": custom}
+
+
 def tflite_bytes(*subgraphs, signatures=(), metadata=None, more_buffers=()):
     builder = flatbuffers.Builder()
     names = list(dict.fromkeys(operator[0] for graph in subgraphs for operator in graph.operators))
     buffers = list(dict.fromkeys([None, *(data for graph in subgraphs for _, _, data, _ in graph.tensors)]))
     buffers += [*(metadata or {}).values(), *more_buffers]
-
-    def offset(value):
-        match value:
-            case str():
-                return builder.CreateString(value)
-            case bytes():
-                return builder.CreateByteVector(value)
-            case np.ndarray():
-                return builder.CreateNumpyVector(value)
-            case ("numbers", list(fields)):  # a table of integers, for one that is newer than the tflite package
-                builder.StartObject(len(fields))
-                for slot, number in enumerate(fields):
-                    builder.PrependInt32Slot(slot, number, 0)
-                return builder.EndObject()
-            case (str(kind), dict(fields)):
-                return table(kind, **fields)
-            case [tuple(), *_]:
-                members = list(map(offset, value))
-                builder.StartVector(4, len(members), 4)
-                for member in reversed(members):
-                    builder.PrependUOffsetTRelative(member)
-                return builder.EndVector()
-            case list():
-                return offset(np.array(value, np.int32))
-        return value
-
-    def table(kind, /, **fields):
-        values = {name: offset(value) for name, value in fields.items() if value is not None}
-        getattr(tflite, f"{kind}Start")(builder)
-        # The schema's eleventh field of a tensor is newer than the tflite package.
-        if external := values.pop("ExternalBuffer", None):
-            builder.current_vtable += [0] * (11 - len(builder.current_vtable))
-            builder.PrependUint32Slot(10, external, 0)
-        for name, value in values.items():
-            getattr(tflite, f"{kind}Add{name}")(builder, value)
-        return getattr(tflite, f"{kind}End")(builder)
 
     def tensor(number, shape, dtype, data, fields):
         code = tflite.TensorType.RESOURCE if dtype == "resource" else DTYPES_BY_CODE.index(dtype)
@@ -103,17 +113,11 @@ def tflite_bytes(*subgraphs, signatures=(), metadata=None, more_buffers=()):
             "Outputs": graph.outputs,
         }
 
-    def code(name):
-        if name == "STABLEHLO_CASE":
-            return "OperatorCode", {"BuiltinCode": 209, "DeprecatedBuiltinCode": 127}
-        number = getattr(tflite.BuiltinOperator, name, tflite.BuiltinOperator.CUSTOM)
-        custom = None if hasattr(tflite.BuiltinOperator, name) else name
-        return "OperatorCode", {"BuiltinCode": number, "DeprecatedBuiltinCode": min(number, 127), "CustomCode": custom}
-
-    model = table(
+    model = _table(
+        builder,
         "Model",
         Version=3,
-        OperatorCodes=list(map(code, names)),
+        OperatorCodes=list(map(_code, names)),
         Subgraphs=list(map(subgraph, subgraphs)),
         Buffers=[("Buffer", {"Data": data}) for data in buffers],
         SignatureDefs=[("SignatureDef", {"SignatureKey": key, "SubgraphIndex": i}) for i, key in enumerate(signatures)],

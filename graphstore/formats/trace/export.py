@@ -137,7 +137,7 @@ def _graph_at(model: Any, inputs: Inputs, dims: Mapping[str, int], is_free: bool
     for name, tensor in inputs.tensors.items():
         keywords[name], dynamic[name] = example(tensor)
     if cache:
-        keywords[keyword], dynamic[keyword] = map(list, zip(*map(example, cached)))  # type: ignore[index,assignment]
+        keywords[keyword], dynamic[keyword] = map(list, zip(*map(example, cached)))  # type: ignore[index]
     described = inputs.tensors | {f"{keyword}_{place}": tensor for place, tensor in enumerate(cached)}
     names = {name: [a if isinstance(a, str) else None for a in tensor.axes] for name, tensor in described.items()}
     past = None if is_free else wanted["past"]

@@ -19,12 +19,12 @@ _ABSENT = "absent"
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module())) | {"forward"}
 
 
-@torch.library.custom_op("graphstore::boundary", mutates_args=())
+@torch.library.custom_op("graphstore::boundary", mutates_args=())  # type: ignore[untyped-decorator]
 def _boundary(path: str, number: int, tensors: list[torch.Tensor]) -> None:
     """Stands before a layer with what it is given, and after it with what it makes."""
 
 
-@torch.library.custom_op("graphstore::repeat", mutates_args=())
+@torch.library.custom_op("graphstore::repeat", mutates_args=())  # type: ignore[untyped-decorator]
 def _repeat(path: str, number: int, given: list[torch.Tensor], likes: list[torch.Tensor]) -> list[torch.Tensor]:
     """Stands for a copy of what lies between the boundaries with this number."""
     return _blanks(path, number, given, likes)
@@ -78,7 +78,7 @@ def _refilled(value: Any, fill: Callable[[Any], Any]) -> Any:
 
 
 def _outline_of_modules(layer: Any, tensors: list[Any]) -> Hashable:
-    own = []
+    own: list[Any] = []
     for path, module in layer.named_modules():
         fields = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
         own.append((path, type(module), _outline([fields, module._parameters, module._buffers], tensors)))
@@ -104,7 +104,7 @@ class _Call:
     def __init__(self, layer: Any, place: int, args: Any, kwargs: dict[str, Any]) -> None:
         self._layer, self._arguments = layer, (args, kwargs)
         numbers = {getattr(module, "layer_idx", None) for module in layer.modules()} - {None}
-        self._number = numbers.pop() if len(numbers) == 1 else place
+        self._number: Any = numbers.pop() if len(numbers) == 1 else place
         self._containers = [found for value in (*args, *kwargs.values()) for found in _by_layer(value)]
 
     def share(self) -> list[Any]:

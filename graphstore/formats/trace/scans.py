@@ -5,7 +5,7 @@ trace would hold at one length alone. These stand-ins hold at any, for a layer t
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from graphstore.ops.state_space import SELECTIVE_SCAN
 _DELTA_CHUNK = 64
 
 
-@torch.library.custom_op("graphstore::scan", mutates_args=())
+@torch.library.custom_op("graphstore::scan", mutates_args=())  # type: ignore[untyped-decorator]
 def _scan(operator: str, operands: list[torch.Tensor], like: int, chunk_size: int) -> list[torch.Tensor]:
     return _result_and_state(operator, operands, like, chunk_size)
 
@@ -79,7 +79,7 @@ def _delta(operator: str, original: Any, query: Any, key: Any, value: Any, g: An
 
 
 # By the names that the functions have in each model's own module.
-_STAND_INS = {
+_STAND_INS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_forward": _convolve,
     "mamba2_scan_forward": _mamba2,
     "mamba_scan_forward": _mamba,
