@@ -125,3 +125,11 @@ def test_latent_attention_stays_in_16_bits(store, tmp_path):
     keys = SMALL | LATENT | {"quantization_config": {"quant_method": "fp8"}}
     served(store, tmp_path, {"seq": 64}, model_type="deepseek_v3", **keys)
     assert store.sql("SELECT DISTINCT dtype FROM nodes WHERE op = 'Attention'").rows == [("bfloat16",)]
+
+
+def test_kimis_experts_alone_have_four_bits(shared):
+    model = Analysed(shared / "measured/configs/kimi_k2_5.json")
+    matrices = 60 * 384 * 3
+    values = matrices * 7168 * 2048
+    # A 16-bit scale for each 32 values, and each matrix's shape as two int64.
+    assert model.weight_bytes == values // 2 + 2 * values // 32 + 16 * matrices + 2 * (model.params - values)

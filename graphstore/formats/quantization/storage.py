@@ -60,7 +60,7 @@ def _quantize(graph: Graph, scheme: Scheme, projections: Container[int]) -> None
     for tensor_id, tensor in enumerate(graph.tensors):
         if tensor.declared_role == "weight" and len(tensor.declared_shape or ()) > 1 and not is_in_tower(tensor):
             matrix = _matrix_of(tensor, tensor_id in projections, tensor_id in transposed)
-            if matrix and (layout := scheme.layout_of(_names_of(tensor), matrix)):
+            if matrix and (layout := scheme.layout_of(_names_of(tensor, scheme), matrix)):
                 _lay_out(tensor, matrix, layout, tensor_id in transposed)
     if cache := scheme.cache_type():
         for tensor in graph.tensors:
@@ -90,13 +90,14 @@ def _matrix_of(tensor: Tensor, is_projection: bool, is_transposed: bool) -> Matr
     return matrix._replace(kind="embedding") if _EMBEDDING.search(module) else matrix
 
 
-def _names_of(tensor: Tensor) -> list[str]:
+def _names_of(tensor: Tensor, scheme: Scheme) -> list[str]:
     module, _, last = tensor.name.rpartition(".")
     modules = [module]
     if module.endswith(".experts"):
         members = _IN_A_STACK.get(last, (last,))
         modules += [tensor.name, *(f"{module}.0.{member}" for member in members)]
-        modules += [f"{module.removesuffix('experts')}switch_mlp.{member}" for member in members]
+        if scheme.method == "mlx":
+            modules += [f"{module.removesuffix('experts')}switch_mlp.{member}" for member in members]
     return [name for module in modules for name in spellings_of(module)]
 
 
@@ -116,7 +117,7 @@ def _lay_out(tensor: Tensor, matrix: Matrix, layout: Layout, is_transposed: bool
 
 def _doubts(graph: Graph, scheme: Scheme) -> Iterator[str]:
     stored = [tensor for tensor in graph.tensors if tensor.is_stored]
-    names = {name for tensor in stored for name in (tensor.name, *_names_of(tensor))}
+    names = {name for tensor in stored for name in (tensor.name, *_names_of(tensor, scheme))}
     names.update(name for module in {node.module for node in graph.nodes} if module for name in spellings_of(module))
     if idle := scheme.idle_entries(names):
         yield f"entries of its quantisation config that match no module are passed over: {some_names(idle, shown=2)}"
