@@ -235,3 +235,8 @@ def test_sentence_transformers_folder_is_one_model(write, store):
 def test_sentence_module_that_is_not_known_is_listed(write):
     (assumption,) = Analysed(write(files=sentence_files("Pooling", "LSTM"))).graph.assumptions
     assert "2_LSTM" in assumption
+
+
+def test_pattern_may_name_layers_by_their_digits(write):
+    scheme = compressed({"num_bits": 8}, ignore=["lm_head", r"re:.*layers\.\d+\.(?:mlp|experts\.[0-9]+)\..*"])
+    assert Analysed(write(quantization_config=scheme)).specs[UP].dtype == "bfloat16"

@@ -11,6 +11,7 @@ from graphstore.formats.quantization.layouts import UNKNOWN, Layout, LayoutRule,
 
 # A pattern is the file's own text, and must not be able to backtrack for long.
 _MAX_REPEATS, _MAX_GROUPS = 3, 4
+_DIGITS = re.compile(r"(\\d|\[0-9\])[+*]")
 _IN_LAYERS = ("projection", "expert")
 _EXEMPTING_KEYS = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", "exclude_modules", "ignore")
 _CLASSES = {"Linear": (*_IN_LAYERS, "head"), "Embedding": ("embedding",)}
@@ -54,7 +55,8 @@ def spellings_of(module: str) -> list[str]:
 
 
 def _expression(pattern: Field, text: str) -> re.Pattern[str] | None:
-    written = pattern.text()
+    # A run of digits in a path is short, so a few repeats of one cannot backtrack far.
+    written = _DIGITS.sub("0", pattern.text().replace("(?:", "("), count=_MAX_REPEATS)
     repeats = sum(map(written.count, "*+?{"))
     if repeats > _MAX_REPEATS or written.count("(") > _MAX_GROUPS or re.search(r"\)[*+{]", written):
         raise pattern.error("is too intricate a pattern", "List the modules by name")

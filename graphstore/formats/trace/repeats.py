@@ -5,6 +5,7 @@ Two layers are of one kind if their modules, settings, arguments and shares of t
 
 import copy
 import re
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -49,14 +50,16 @@ def _outline(value: Any, tensors: list[Any], key: Any = "") -> Hashable:
         return str((value.dtype, value.shape, value.stride(), value.device))
     if isinstance(value, list | tuple):
         return type(value), *(_outline(item, tensors) for item in value)
-    if isinstance(value, dict) or _is_cache_layer(value):
-        members = value if isinstance(value, dict) else vars(value)
+    if isinstance(value, partial):
+        return _outline([value.func, value.args, value.keywords], tensors)
+    if isinstance(value, dict | UserDict) or _is_cache_layer(value):
+        members = value if isinstance(value, dict | UserDict) else vars(value)
         return type(value), *((name, _outline(item, tensors, name)) for name, item in members.items())
     if isinstance(value, int) and _OWN_NUMBER.fullmatch(str(key)):
         return "its own number"
     if isinstance(value, transformers.PreTrainedConfig):
         return str(vars(value))
-    if isinstance(value, int | float | str | torch.SymInt | torch.dtype | torch.device | None):
+    if isinstance(value, int | float | str | set | range | torch.SymInt | torch.dtype | torch.device | None):
         return str(value)
     return getattr(value, "__qualname__", id(value))
 
