@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from graphstore.ir.graph import Graph
     from graphstore.ops.custom import cost_rule, shape_rule
     from graphstore.ops.registry import Cost, Op
+    from graphstore.pipeline.measure import Imported
     from graphstore.pipeline.outcomes import BatchError, Outcome
     from graphstore.pipeline.plan import MemoryPlan
     from graphstore.pipeline.profile import ProfileMatch
@@ -31,6 +32,7 @@ __all__ = [
     "GraphBuilder",
     "GraphstoreError",
     "Handle",
+    "Imported",
     "MemoryPlan",
     "ModelError",
     "Op",
@@ -57,6 +59,7 @@ _HOMES = {
     "Graph": "ir.graph",
     "GraphBuilder": "builder",
     "Handle": "builder",
+    "Imported": "pipeline.measure",
     "MemoryPlan": "pipeline.plan",
     "Op": "ops.registry",
     "Outcome": "pipeline.outcomes",

@@ -20,6 +20,10 @@ class NotApplicableError(ModelError):
     """A step of `derive` finds nothing to do in a model."""
 
 
+class FixedSizeError(ModelError):
+    """A model's file fixes a size, and its graph cannot be worked out at another."""
+
+
 class DatabaseError(GraphstoreError):
     """The database file is missing, foreign, too new or cannot be written."""
 

@@ -90,6 +90,9 @@ def totals_of(*kinds: Kind) -> tuple[str, ...]:
     return tuple(name for name, total in TOTALS.items() if total.kind in kinds)
 
 
+# The measured metric that calibrations learn from and predict.
+LATENCY = "latency_ms"
+
 HEADLINES = tuple(name for name, total in TOTALS.items() if total.is_headline)
 SWEPT = totals_of("weights", "run", "bound", "note")
 

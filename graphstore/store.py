@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphstore.db import catalog, statement
+from graphstore.db.calibrations import Run
 from graphstore.db.catalog import EVERY_MODEL, among
 from graphstore.db.connection import DEFAULT_WAIT_SECONDS, Database
 from graphstore.db.statement import Parameters, RowStream
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from graphstore.db.result import Result
     from graphstore.diff import Diff
     from graphstore.ir.graph import Graph
+    from graphstore.pipeline.measure import Imported
+    from graphstore.pipeline.offload import Offload
     from graphstore.pipeline.outcomes import Outcome, Progress
     from graphstore.pipeline.plan import MemoryPlan
     from graphstore.pipeline.profile import ProfileMatch
@@ -265,6 +268,78 @@ class Store:
         ids, batches = self._ids(models, tags), list(batch) if isinstance(batch, Iterable) else [batch]
         return estimate_throughput(self._database, ids, _listed(device), prompt, generate, batches, Workers(jobs))
 
+    def measure_import(
+        self,
+        path: PathLike,
+        *,
+        device: str | None = None,
+        runtime: str | None = None,
+        by: Names = (),
+        columns: Mapping[str, str] | None = None,
+        decimal: str | None = None,
+    ) -> Imported:
+        """Stores the results in a CSV, JSON or Parquet file as `measurements`.
+
+        `by` names the columns that are settings, and `columns` has our name for each of theirs that differs.
+        """
+        from graphstore.formats.results_table import read_results
+        from graphstore.pipeline.measure import import_results
+
+        table = read_results(Path(path).expanduser(), columns or {}, decimal)
+        return import_results(self._database, table, device, runtime, _listed(by))
+
+    def measure_run(
+        self,
+        models: Names = EVERY_MODEL,
+        *,
+        device: str,
+        tags: Names = (),
+        dims: Mapping[str, int] | None = None,
+        threads: int | None = None,
+        progress: Progress | None = None,
+    ) -> list[Outcome]:
+        """Times ONNX models on this machine with ONNX Runtime, and stores the medians as those of `device`."""
+        from graphstore.pipeline.batch import sizes_from
+        from graphstore.pipeline.measure import run_models
+
+        return run_models(self._database, self._ids(models, tags), device, sizes_from(dims, None), threads, progress)
+
+    def calibrate(
+        self,
+        *,
+        device: str | None = None,
+        runtime: str | None = None,
+        settings: Mapping[str, object] | None = None,
+        jobs: int | None = None,
+    ) -> Result:
+        """Fits the time of kernels to the stored latencies: of each device, runtime and settings, or of those given.
+
+        A row has the error on models left out of the fit, the worst of them, and what to measure next.
+        """
+        from graphstore.pipeline.predict import calibrate_runs
+        from graphstore.pipeline.workers import Workers
+
+        return calibrate_runs(self._database, Run(device, runtime, settings), Workers(jobs))
+
+    def predict(
+        self,
+        models: Names = EVERY_MODEL,
+        *,
+        device: str,
+        runtime: str | None = None,
+        settings: Mapping[str, object] | None = None,
+        dims: Mapping[str, int] | None = None,
+        tags: Names = (),
+        jobs: int | None = None,
+    ) -> Result:
+        """The rows of `predicted_totals`, at `dims`: one for each model and each calibration that is asked for."""
+        from graphstore.pipeline.batch import sizes_from
+        from graphstore.pipeline.predict import predict_models
+        from graphstore.pipeline.workers import Workers
+
+        run, sizes = Run(device, runtime, settings), sizes_from(dims, None)
+        return predict_models(self._database, self._ids(models, tags), run, sizes, Workers(jobs))
+
     def sql(
         self,
         query: str,
@@ -388,11 +463,13 @@ class Store:
         with self._database.reading() as connection:
             return diff_models(connection, before, after)
 
-    def profile(self, model: str, path: PathLike) -> ProfileMatch:
-        """Fills `execution_time_us`, `device` and `exec_order` from an ONNX Runtime profile."""
+    def profile(
+        self, model: str, path: PathLike, *, device: str | None = None, runtime: str = "onnxruntime"
+    ) -> ProfileMatch:
+        """Keeps an ONNX Runtime profile in `profiles`, and fills `execution_time_us`, `device` and `exec_order`."""
         from graphstore.pipeline.profile import attach_profile
 
-        return attach_profile(self._database, model, Path(path))
+        return attach_profile(self._database, model, Path(path), Run(device, runtime))
 
     def memory_plan(
         self, model: str, *, runtime: str | None = None, alignment: int = 1, save: bool = False
@@ -406,6 +483,16 @@ class Store:
 
         with self._database.writing(create=False) if save else self._database.reading() as connection:
             return (save_plan if save else plan_memory)(connection, model, alignment, runtime)
+
+    def offload(self, model: str, *, target: PathLike) -> Offload:
+        """Which kernels a target takes, why each other one stays on the CPU, and the bytes that cross.
+
+        `target` is a shipped name or a TOML file.
+        """
+        from graphstore.pipeline.offload import offload_model
+
+        with self._database.reading() as connection:
+            return offload_model(connection, model, target)
 
     def set_device(
         self,

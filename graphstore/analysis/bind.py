@@ -41,7 +41,9 @@ class Binder:
         self._accepted |= {f"--dim {name}" for name in self._names() if not _AXIS.fullmatch(name)}
         # A file is ingested at the sizes that it fixes. Only a stored model is resized by `--dim`.
         if graph.dims is not None and (wanted := (graph.dims.keys() | asked.dims.keys()) - self._names()):
-            self._standards |= {_axis(t, axis): name for t, axis, name in _resizable_axes(graph) if name in wanted}
+            axes = {_axis(tensor, axis): name for tensor, axis, name in _resizable_axes(graph) if name in wanted}
+            if axes and not _states_shapes(graph):
+                self._standards |= axes
 
         # A total length follows from the others, also when they change.
         self._apply({s: size for s, size in graph.example_dims.items() if self._standards.get(s) != TOTAL_LENGTH})
@@ -313,7 +315,7 @@ class Binder:
 
 
 def fixed_dims(graph: Graph) -> dict[str, int]:
-    """The batch, height and width that the file fixes, where `--dim` can change them."""
+    """The batch, height and width that the file fixes."""
     open_names = Binder(replace(graph, dims=None), Sizes()).binding.accepted_flags
     return {
         name: size
@@ -331,7 +333,7 @@ def _resizable_axes(graph: Graph) -> list[tuple[Tensor, int, str]]:
         for axis, name in _standard_axes(shape).items():
             if isinstance(size := shape[axis], int) and sizes.setdefault(name, size) == size:
                 found.append((tensor, axis, name))
-    return found if found and not _states_shapes(graph) else []
+    return found
 
 
 def _standard_axes(shape: tuple[Dim, ...]) -> dict[int, str]:

@@ -28,11 +28,13 @@ _SECTIONS = {
         "report": "report",
     },
     "Query": {"sql": "query", "query": "query", "match": "query", "schema": "query"},
+    "Measure and predict": {"measure": "measure", "calibrate": "measure", "predict": "measure"},
     "Plan a deployment": {
         "derive": "variants",
         "fit": "capacity",
         "throughput": "capacity",
         "plan": "edge",
+        "offload": "edge",
         "device": "hardware",
         "check": "edge",
     },

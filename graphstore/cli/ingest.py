@@ -168,11 +168,13 @@ def sweep_command(models: tuple[str, ...], form: str, **settings: Any) -> None:
 @click.command("profile")
 @click.argument("model")
 @click.argument("file")
+@click.option("--device", help="The hardware that it ran on. Each device keeps its own profile.")
+@click.option("--runtime", default="onnxruntime", help="A name for the software. Default: onnxruntime.")
 @click.option("--top", type=click.IntRange(min=0), default=10, help="How many bottlenecks to print. Default: 10.")
 @click.option("--all", "show_all", is_flag=True, help="Name every node and event that did not match.")
 @options.format_option
 @options.db_option
-def profile_command(model: str, file: str, top: int, show_all: bool, form: str) -> None:
+def profile_command(model: str, file: str, top: int, show_all: bool, form: str, **run: Any) -> None:
     """Attach an ONNX Runtime profile to a model, and print its bottlenecks.
 
     Each node gets its median time over the warm runs. The model must be costed at the sizes of those runs.
@@ -182,7 +184,7 @@ def profile_command(model: str, file: str, top: int, show_all: bool, form: str) 
       graphstore profile resnet50 onnxruntime_profile.json
     """
     store = open_store()
-    match = store.profile(model, file)
+    match = store.profile(model, file, **run)
     slowest = store.query("bottlenecks", model, top)
     write_rows(sys.stdout, slowest.columns, slowest, form, readable=True, headings=_PROFILE_HEADINGS)
 

@@ -15,12 +15,13 @@ from graphstore.report.table import READABLE_FORMATS, write_rows
 
 @click.command("merge")
 @click.argument("others", nargs=-1, required=True, metavar="OTHER.duckdb...")
-@click.option("--replace", is_flag=True, help="Where both have a model, device, sweep or timing, take theirs.")
+@click.option("--replace", is_flag=True, help="Where both have a model, device, sweep or measurement, take theirs.")
 @options.db_option
 def merge_command(others: tuple[str, ...], replace: bool) -> None:
     """Copy in the models of other databases.
 
-    Tags, timings, sweeps and devices come along. A different model whose name is taken is stored as OTHER/NAME.
+    Tags, measurements, sweeps, devices and calibrations come along.
+    A different model whose name is taken is stored as OTHER/NAME.
 
     \b
     Example:

@@ -1,6 +1,7 @@
 """list, show, tag and rm"""
 
 import sys
+from typing import Any
 
 import click
 
@@ -11,10 +12,11 @@ from graphstore.report.table import LIST_COLUMNS, write_rows, write_summaries
 
 @click.command("list")
 @options.tag_filter_option
+@options.run_options()
 @options.format_option
 @options.db_option
-def list_command(tags: tuple[str, ...], form: str) -> None:
-    """List the models with their main costs.
+def list_command(tags: tuple[str, ...], form: str, **run: Any) -> None:
+    """List the models with their main costs, and what was measured at their present sizes.
 
     CSV and JSON hold every column of `model_summary`, exactly.
 
@@ -22,10 +24,17 @@ def list_command(tags: tuple[str, ...], form: str) -> None:
     Example:
       graphstore list --tag vision
     """
+    from graphstore.db.calibrations import Run
+    from graphstore.report.measured import add_metrics, require_device
+
     store = open_store()
     if has_models(store):
-        summary = store.summary(tags=tags)
-        write_summaries(sys.stdout, summary.columns, summary.to_dicts(), LIST_COLUMNS, form)
+        with store.snapshot():
+            require_device(store, run["device"])
+            rows = (summary := store.summary(tags=tags)).to_dicts()
+            metrics = add_metrics(store, rows, Run(**run))
+        shown = [*LIST_COLUMNS[:-2], *metrics, *LIST_COLUMNS[-2:]]
+        write_summaries(sys.stdout, summary.columns + metrics, rows, shown, form)
     elif form == "json":
         write_rows(sys.stdout, [], [], form)
 

@@ -111,6 +111,32 @@ input_shape_option = click.option(
 )
 
 
+def pairs(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """For an option that is given as NAME=VALUE."""
+    split = [text.rpartition("=") for text in texts]
+    for text, (name, _, value) in zip(texts, split):
+        if not name or not value:
+            raise click.BadParameter(f"{text!r} is not of the form {option.metavar}")
+    return {name: value for name, _, value in split}
+
+
+def run_options(needs_device: bool = False) -> Callable[[_Command], _Command]:
+    """Those that choose among measurements and calibrations."""
+    device = click.option("--device", required=needs_device, help="The device that times are for.")
+    runtime = click.option("--runtime", help="Only this runtime.")
+    return lambda command: device(runtime(setting_option(command)))
+
+
+setting_option = click.option(
+    "--setting",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=pairs,
+    help="Only runs with this setting, such as threads=4. Repeatable.",
+)
+
+
 def _bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None

@@ -26,7 +26,8 @@ _FORMATS = ("json", "dot", "mermaid", "graphml", "svg", "parquet")
     type=click.Choice([*FORMATS, "html"]),
     help="Default: what the file's extension says, else table.",
 )
-@click.option("--device", metavar="DEVICE", help="In HTML, the device that the roofline opens on.")
+@click.option("--pareto", metavar="X,Y", help="Trade two totals or metrics off, such as top1,latency_ms.")
+@options.run_options()
 @click.option(
     "--max-detailed",
     type=click.IntRange(min=0),
@@ -44,21 +45,22 @@ def report_command(
 ) -> None:
     """Compare models side by side, here or as one HTML file with charts.
 
-    With no MODEL, all are compared. CSV and JSON hold exact integers.
+    With no MODEL, all are compared. CSV and JSON hold exact integers. Measured metrics stand beside the totals.
+    --pareto uses a measured latency where there is one, and a prediction elsewhere.
 
     \b
     Examples:
       graphstore report
       graphstore report vit_base mobilenet_v2 --baseline resnet50
       graphstore report --tag demo -o report.html
+      graphstore report --pareto max:params,latency_ms --device rtx-4090
     """
     from graphstore.report.output import FORMAT_OF_SUFFIX, format_of, print_report, write_report
 
     path = None if output in (None, "-") else Path(str(output))
     page = {name: value for name, value in page.items() if value is not None}
-    if page and (form or (path and format_of(path, FORMAT_OF_SUFFIX))) != "html":
-        flag = "--" + next(iter(page)).replace("_", "-")
-        raise click.UsageError(f"{flag} is for the HTML report. Add -o report.html")
+    if "max_detailed" in page and (form or (path and format_of(path, FORMAT_OF_SUFFIX))) != "html":
+        raise click.UsageError("--max-detailed is for the HTML report. Add -o report.html")
     if form == "html" and path is None and sys.stdout.isatty():
         raise click.UsageError("the HTML report is several megabytes. Add -o report.html")
     store = open_store()

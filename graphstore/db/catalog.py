@@ -73,6 +73,7 @@ class Record:
     node_count: int
     base_model: str | None
     recipe: str | None
+    format: str
 
 
 def fetch_dicts(connection: Connection, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:
@@ -83,10 +84,10 @@ def fetch_dicts(connection: Connection, query: str, parameters: Sequence[object]
 
 def records(connection: Connection, condition: str = "true", parameters: Sequence[object] = ()) -> list[Record]:
     query = f"""
-        FROM (SELECT model_id, model, source, tags, ingested_at, dims, digest, base_model, recipe FROM models)
+        FROM (SELECT model_id, model, source, tags, ingested_at, dims, digest, base_model, recipe, format FROM models)
         JOIN _sources USING (model_id, model) JOIN _totals USING (model_id, model)
         SELECT model_id, model AS name, source, tags, ingested_at, checksum, fingerprint, is_named_by_user, dims,
-               digest, node_count, base_model, recipe
+               digest, node_count, base_model, recipe, format
         WHERE {condition} ORDER BY model_id
     """
     return [Record(**row) for row in fetch_dicts(connection, query, parameters)]

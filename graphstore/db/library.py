@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 SHIPPED_FILE = Path(__file__).with_name("devices.toml")
+SHIPPED_CALIBRATIONS = Path(__file__).with_name("calibrations.csv")
 _HEAD = re.compile(
     r"(?P<comment>(?:^--.*\n)*)^(?P<sql>CREATE OR REPLACE (?P<kind>VIEW|MACRO) (?P<name>\w+))", re.MULTILINE
 )
@@ -121,7 +122,7 @@ def _parse(stem: str, head: re.Match[str], sql: str) -> Definition:
 
 @cache
 def _edition() -> str:
-    declarations = (Path(__file__).with_name("schema.py"), SHIPPED_FILE)
+    declarations = (Path(__file__).with_name("schema.py"), SHIPPED_FILE, SHIPPED_CALIBRATIONS)
     content = repr((_files(), metrics.TOTALS)).encode() + b"".join(path.read_bytes() for path in declarations)
     return f"{__version__}-{zlib.crc32(content):08x}"
 
@@ -157,12 +158,13 @@ def _release_of(edition: str) -> list[int]:
 
 def install(connection: Connection, is_copy: bool = False) -> None:
     """With every comment, and in place of the earlier library. The user's own views, macros and comments stay."""
-    from graphstore.db import schema
+    from graphstore.db import calibrations, schema
     from graphstore.db.devices import install_shipped
 
     types = schema.column_types()
     with ownership.keeping_columns(connection, {"devices": types["devices"]}, "is_shipped"):
         install_shipped(connection)
+    calibrations.install_shipped(connection)
     identity = _setting(connection, "identity")
     if is_copy or not identity:
         identity = uuid.uuid4().hex

@@ -10,8 +10,6 @@ from graphstore.db.library import column_types
 from graphstore.db.ownership import keeping_columns
 from graphstore.db.writer import table_of
 
-LATENCY = "latency_ms"
-
 _SAME_RUN = " AND ".join(
     ["m.model_id = i.model_id", "m.metric = i.metric"]
     + [f"m.{key} IS NOT DISTINCT FROM i.{key}" for key in ("device", "runtime", "dims", "settings")]

@@ -12,7 +12,7 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db import library, ownership
+from graphstore.db import calibrations, library, ownership
 from graphstore.db.catalog import MODEL_TABLES
 from graphstore.db.devices import shipped_rows
 from graphstore.db.ownership import Clash
@@ -40,7 +40,9 @@ def show_as_current(connection: Connection, revisions: Sequence[str], taken: Col
     """
     names = {clash.name.lower() for clash in taken if not clash.table}
     listing = "SELECT table_name FROM duckdb_tables() WHERE database_name = current_database() AND schema_name = 'main'"
-    ours = {*MODEL_TABLES, "devices"}.union(*(_changes_of(r)["DROPPED_TABLES"] for r in revisions)) - names
+    ours = {*MODEL_TABLES, "devices", "calibrations"}.union(
+        *(_changes_of(r)["DROPPED_TABLES"] for r in revisions)
+    ) - names
     ((database,),) = connection.execute("SELECT current_database()").fetchall()
     tables = [table for (table,) in connection.execute(listing).fetchall() if table in ours]
     stored = {table: f"FROM {quoted(database)}.main.{table}" for table in tables}
@@ -55,6 +57,8 @@ def show_as_current(connection: Connection, revisions: Sequence[str], taken: Col
             del shown[table]
     shown["devices"] = f"""WITH held AS ({shown["devices"]})
         FROM held WHERE is_shipped IS NOT true UNION ALL BY NAME {shipped_rows("held")}"""
+    shown["calibrations"] = f"""WITH held AS ({shown["calibrations"]})
+        FROM held WHERE NOT is_shipped UNION ALL BY NAME {calibrations.shipped_rows("held")}"""
     views = {table: rows for table, rows in shown.items() if rows != stored.get(table) and table not in names}
     # A macro cannot be made over a view whose text has a name of one of its arguments. So empty tables stand in first.
     connection.execute(";".join(f"CREATE TEMP TABLE {t} AS FROM ({rows}) LIMIT 0" for t, rows in views.items()))

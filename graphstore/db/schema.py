@@ -233,8 +233,8 @@ _model_table("_unmatched_events", "Private: the events of a profile that match n
 
 
 _RUN: _Columns = {
-    "device": (_TEXT, "The hardware that it was measured on."),
-    "runtime": (_TEXT, "The software that ran the model."),
+    "device": (_TEXT, "The hardware."),
+    "runtime": (_TEXT, "The software that runs the model."),
 }
 _STALENESS: _Columns = {
     "is_stale": (_FLAG, "The model's graph has changed since. Nothing is worked out from a stale row."),
@@ -262,6 +262,31 @@ _model_table("profiles", "Kernel times: a profile for each model, device, runtim
     "provider": (_TEXT, "The part of the runtime that ran it."),
     **_some(_NODES, "execution_time_us", "exec_order"),
     **_STALENESS,
+})  # fmt: skip
+
+_table("calibrations", "What `calibrate` fitted: a row for each device, runtime, settings and class of kernel.", {
+    **_RUN,
+    "settings": (_SETTINGS, "The settings of the runs, such as threads."),
+    "kernel_class": (_TEXT, "A class of kernel, such as pointwise, attention or norm."),
+    "bits": (_ID, "The width of a contraction's operands: 32, 16 or 8. Any other class has 32."),
+    "launch_us": (_REAL, "Microseconds that each kernel takes before it does any work."),
+    "flops_per_second": (_REAL, "The part of the peak that the class reaches. NULL if its traffic alone counts."),
+    "bytes_per_second": (_REAL, "The part of the bandwidth that it reaches. Fusion and caches can raise it past that."),
+    "max_share": (_REAL, "The largest share of a measured model's time that went to this class."),
+    "overlap": (_REAL, "A kernel takes (compute^overlap + memory^overlap)^(1/overlap), after its launch."),
+    "padding_cost": (_REAL, "The cost of padding a product's outputs to a multiple of 64, where 1 is that of real work."),
+    "misalignment_cost": (_REAL, "How much longer a product takes whose channels are no multiple of 8."),
+    "bias_passes": (_REAL, "Passes over a convolution's output that its bias takes."),
+    "max_launch_share": (_REAL, "The largest share of a measured model's time that went to launches."),
+    "min_latency_ms": (_REAL, "The shortest time that was measured."),
+    "max_latency_ms": (_REAL, "The longest."),
+    "measurement_count": (_ID, "Number of latencies in the fit."),
+    "median_error": (_REAL, "Median relative error on models left out of the fit, with their relatives."),
+    "flops_scaling_error": (_REAL, "The same for a time in proportion to FLOPs."),
+    "interval_ratio": (_REAL, "80% of those models were within this factor of their prediction."),
+    "calibrated_at": (_TIME, "When it was fitted, in UTC; NULL for a shipped one."),
+    "source": (_TEXT, "For a shipped one, whose measurements it comes from."),
+    "is_shipped": (_FLAG, "It comes with graphstore, and a new release may refresh it."),
 })  # fmt: skip
 
 

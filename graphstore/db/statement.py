@@ -1,5 +1,6 @@
 """Runs the user's SQL within its limits, and turns DuckDB's errors into ours."""
 
+import re
 import threading
 import time
 import warnings
@@ -18,6 +19,7 @@ _T = TypeVar("_T")
 _ROWS_PER_FETCH = 2048
 _ROWS_PER_BATCH = 65_536
 _POLL_SECONDS = 0.1
+_RESULTS_FILE = re.compile(r"Table with name .*\.(csv|tsv|json|parquet)\b")
 
 
 class Limits:
@@ -123,7 +125,10 @@ def query_errors(connection: Connection) -> Iterator[None]:
             raise QueryError(
                 f"the query was stopped at the memory limit: {cause}. Narrow it, or raise --max-memory"
             ) from None
-        raise QueryError(str(error).removeprefix("Invalid Input Error: ")) from None
+        message = str(error).removeprefix("Invalid Input Error: ")
+        if isinstance(error, duckdb.PermissionException) or _RESULTS_FILE.search(message.partition("\n")[0]):
+            message += "\nSQL can reach no file. To store a table of results: graphstore measure import FILE"
+        raise QueryError(message) from None
 
 
 def arrow_table_of(connection: Connection, query: str, parameters: Parameters, limits: Limits) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from graphstore.analysis.results import Sizes
-from graphstore.errors import GraphstoreError, did_you_mean
+from graphstore.errors import GraphstoreError, did_you_mean, some_names
 from graphstore.limits import MAX_DIMENSION, MAX_RANK
 from graphstore.pipeline.outcomes import Outcome, Progress, raise_failures
 
@@ -56,8 +56,10 @@ class FlagCheck:
         flag, _, name = min(self.unmatched).partition(" ")
         kind = "dimensions" if flag == "--dim" else "inputs"
         names = sorted(text.partition(" ")[2] for text in self._accepted if text.startswith(flag + " "))
-        listed = ", ".join(names[:_MAX_NAMES_LISTED]) + ", ..." * (len(names) > _MAX_NAMES_LISTED)
+        listed = some_names(names, _MAX_NAMES_LISTED)
         there_are = f"The {kind} are: {listed}." if names else f"They have no {kind} to bind."
+        if flag == "--dim":
+            there_are += " A size that a file fixes is changed with --input-shape, in `ingest` or `cost`."
         return f"{flag} {name} matches no model.{did_you_mean(name, names)} {there_are}"
 
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import catalog, library, ownership
+from graphstore.db.calibrations import add_calibrations, own_calibrations
 from graphstore.db.catalog import GRAPH_TABLES, MODEL_TABLES, Record, among, one_of
 from graphstore.db.connection import Database
 from graphstore.db.history import State, add_history, history_of, states_of
@@ -50,14 +51,16 @@ def merge_database(database: Database, path: Path, replace: bool, progress: Prog
         raise DatabaseError(f"{path} is this database; it cannot be merged into itself")
     other.require_no_clash()
     with other.reading() as connection:
-        their_own, columns = _users_objects(connection), ownership.columns(connection, MODEL_TABLES)
+        their_own, columns = _users_objects(connection), ownership.columns(connection, (*MODEL_TABLES, "calibrations"))
         devices = _devices(connection, "is_shipped IS NOT true")
+        calibrations = own_calibrations(connection)
         # Variants come last, so that each can follow its base.
         kinds = ("base_model IS NULL", "base_model IS NOT NULL")
         groups = [ids for kind in kinds for ids in catalog.id_groups(connection, kind, _NODES_PER_COPY)]
         bases = {name for (name,) in connection.execute("SELECT DISTINCT base_model FROM models").fetchall()}
     with database.writing() as connection:
         _add_columns(connection, columns)
+        add_calibrations(connection, calibrations, replace)
         remarks = list(_merge_devices(connection, devices, replace))
         if left := sorted(their_own - _users_objects(connection)):
             remarks.append(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from graphstore.errors import GraphstoreError
 
-Status = Literal["added", "replaced", "unchanged", "costed", "failed", "passed over"]
+Status = Literal["added", "replaced", "unchanged", "costed", "measured", "failed", "passed over"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Attaches the timings of an ONNX Runtime profile to a stored model's nodes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,11 +12,14 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import catalog
+from graphstore.db.calibrations import Run
 from graphstore.db.connection import Database
 from graphstore.db.result import ID, TEXT, Result, result_of
 from graphstore.errors import GraphstoreError
 from graphstore.formats.ort_profile import Event, read_profile
 from graphstore.pipeline.events import Matcher, Pair, ProfiledNode
+
+_QUANTIZED_OP = "Quantize|Dequantize|Integer|NBits|^Q[A-Z]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +43,17 @@ class _Timing(NamedTuple):
     time_us: float
 
 
-def attach_profile(database: Database, model: str, path: Path) -> ProfileMatch:
+def attach_profile(database: Database, model: str, path: Path, run: Run) -> ProfileMatch:
+    catalog.labels_from([name for name in run[:2] if isinstance(name, str)], "a device or a runtime")
     profile = read_profile(path)
     with database.writing(create=False) as connection:
         model_id = catalog.model_id_of(connection, model)
+        _refuse_quantized_form(connection, model_id, model, path, profile.runs[-1])
         matcher = Matcher(connection, model_id)
-        runs = [list(matcher.pairs(run)) for run in profile.runs]
-        if not any(node for run in runs for _, node in run):
+        runs = [list(matcher.pairs(events)) for events in profile.runs]
+        if not any(node for pairs in runs for _, node in pairs):
             raise GraphstoreError(f"no event of {path} names a node of {model!r}. Is it a profile of another model?")
-        fitting = [run for run in runs if matcher.other_size(run) is None]
+        fitting = [pairs for pairs in runs if matcher.other_size(pairs) is None]
         if not fitting:
             raise GraphstoreError(
                 f"{path} was measured at other sizes than {model!r} is costed at: {matcher.other_size(runs[-1])}. "
@@ -56,6 +62,7 @@ def attach_profile(database: Database, model: str, path: Path) -> ProfileMatch:
         warm = fitting[1:] or fitting
         timings = _timings(warm)
         _store(connection, model_id, timings)
+        _keep(connection, model_id, run)
     if profile.has_launch_times:
         database.notify(
             f"Warning: {path} has no Kernel events, so the times of GPU nodes are only those of launching them. "
@@ -77,6 +84,19 @@ def attach_profile(database: Database, model: str, path: Path) -> ProfileMatch:
     )
 
 
+def _refuse_quantized_form(connection: Connection, model_id: int, model: str, path: Path, events: list[Event]) -> None:
+    """A quantiser keeps most names, so its events would pass for the float model's."""
+    quantized = next((event for event in events if re.search(_QUANTIZED_OP, event.op_type)), None)
+    query = f"""
+        SELECT EXISTS (FROM nodes WHERE model_id = $1 AND regexp_matches(op_type, '{_QUANTIZED_OP}'))
+            OR EXISTS (FROM tensors WHERE model_id = $1 AND role = 'weight' AND dtype LIKE '%int%')"""
+    if quantized and connection.execute(query, [model_id]).fetchall() == [(False,)]:
+        raise GraphstoreError(
+            f"{path} is a profile of a quantised model, since it runs {quantized.op_type}, and {model!r} is not one. "
+            "Ingest the quantised file, and attach the profile to that"
+        )
+
+
 def _timings(runs: list[list[Pair]]) -> list[_Timing]:
     """In order of execution. Within a run, the trips of a loop add up."""
     firsts: dict[Hashable, Pair] = {}
@@ -92,7 +112,9 @@ def _timings(runs: list[list[Pair]]) -> list[_Timing]:
 def _store(connection: Connection, model_id: int, timings: list[_Timing]) -> None:
     places = iter(range(len(timings)))
     rows = [
-        (node and node.node_id, event.name, event.op_type, event.provider, time_us, node and next(places))
+        (node.node_id, node.name, event.op_type, event.provider, time_us, next(places))
+        if node
+        else (None, event.name, event.op_type, event.provider, time_us, None)
         for event, node, time_us in timings
     ]
     measured = result_of(rows, node_id=ID, name=TEXT, op_type=TEXT, device=TEXT, time_us=pa.float64(), place=ID)
@@ -104,6 +126,22 @@ def _store(connection: Connection, model_id: int, timings: list[_Timing]) -> Non
         DELETE FROM _unmatched_events
         WHERE model_id = {model_id} AND dims = (SELECT dims FROM models WHERE model_id = {model_id});
         INSERT INTO _unmatched_events BY NAME
-        SELECT model_id, model, dims, name, op_type, device, time_us AS execution_time_us
+        SELECT model_id, model, dims, measured.name, op_type, measured.device, time_us AS execution_time_us
         FROM models, measured WHERE model_id = {model_id} AND node_id IS NULL
     """)
+
+
+def _keep(connection: Connection, model_id: int, run: Run) -> None:
+    """The rows that `_store` registered, in place of any profile of the same device, runtime and sizes."""
+    connection.execute(
+        """DELETE FROM profiles WHERE model_id = $1 AND device IS NOT DISTINCT FROM $2 AND runtime = $3 AND NOT is_stale
+           AND dims = (SELECT dims FROM models WHERE model_id = $1)""",
+        parameters := [model_id, run.device, run.runtime],
+    )
+    connection.execute(
+        """INSERT INTO profiles BY NAME
+           SELECT model_id, model, $2 AS device, $3 AS runtime, dims, node_id, m.name, m.device AS provider,
+                  time_us AS execution_time_us, place AS exec_order, false AS is_stale
+           FROM models, measured m WHERE model_id = $1""",
+        parameters,
+    )

@@ -19,11 +19,12 @@ from graphstore.db.connection import Database
 from graphstore.db.history import outdated_sweeps
 from graphstore.db.rows import StoredModel, fetch_models, rows_of, totals_row
 from graphstore.db.writer import Entry, store_models, store_sweeps, table_of
-from graphstore.errors import GraphstoreError, ModelError
+from graphstore.errors import FixedSizeError, GraphstoreError, ModelError, some_names
 from graphstore.formats.trace import retraced
 from graphstore.ir.graph import Graph
 from graphstore.pipeline.batch import Batcher, sizes_from
 from graphstore.pipeline.outcomes import Outcome, Progress
+from graphstore.pipeline.resizing import Resized, resized, without_fixed
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task, run_in_order
 from graphstore.rewrites import Recipe
 
@@ -143,7 +144,7 @@ def run_on_models(
                     stale.append(Outcome("failed", record.name, None, "it was replaced or removed meanwhile"))
             return store(connection, fresh) + stale
 
-    batcher = Batcher(write, sizes, len(model_ids), progress)
+    batcher, fixed = Batcher(write, sizes, len(model_ids), progress), {}
     with closing(run_in_order(tasks_on_models(database, model_ids, task), len(model_ids), workers)) as results:
         for record, result in results:
             if result.error:
@@ -151,6 +152,14 @@ def run_on_models(
             else:
                 batcher.flags.note(result.accepted_flags)
                 batcher.add((record, result), result.size_bytes)
+                if result.fixed_reason:
+                    fixed[record.name] = result.fixed_reason
+    if fixed:
+        name, reason = min(fixed.items())
+        why = f"For {name}, {reason}"
+        if batcher.flags.unmatched:
+            raise GraphstoreError(f"{some_names(sorted(fixed))} cannot be resized. {why}")
+        database.notify(f"Warning: not resized: {some_names(sorted(fixed))}. {why}")
     return batcher.finish()
 
 
@@ -174,16 +183,32 @@ def graph_at(graph: Graph, sizes: Sizes) -> Graph:
     return replace(Recipe.from_text(graph.recipe).apply(fresh), base_model=graph.base_model, dims=graph.dims)
 
 
+def analysis_at(graph: Graph, sizes: Sizes, earlier: Analysis | None = None) -> Resized:
+    """Raises FixedSizeError for a size that the file fixes and the graph cannot follow."""
+    return resized(graph, sizes, analyse(graph_at(graph, sizes), sizes, earlier))
+
+
+def _as_near_as_it_goes(graph: Graph, sizes: Sizes, earlier: Analysis | None, result: TaskResult) -> Resized:
+    """A model that cannot be resized keeps the file's size, as one with no such dimension does."""
+    try:
+        found = analysis_at(graph, sizes, earlier)
+    except FixedSizeError as error:
+        result.fixed_reason = str(error)
+        found = analysis_at(graph, without_fixed(graph, sizes), earlier)
+    result.accepted_flags |= found.analysis.shapes.binding.accepted_flags
+    return found
+
+
 def cost_again(stored: StoredModel, sizes: Sizes, swept_dims: Sequence[dict[str, int]]) -> TaskResult:
     with guarded_task() as result:
-        graph = graph_at(stored.to_graph(), sizes)
+        graph = stored.to_graph()
         for node in graph.nodes:
             node.execution_time_us = None  # the writer puts back those that hold for the new sizes
-        result.rows = rows_of(analysis := analyse(graph, sizes))
-        result.accepted_flags = result.rows.binding.accepted_flags
+        analysis = _as_near_as_it_goes(graph, sizes, None, result).analysis
+        result.rows = rows_of(analysis)
         for dims in swept_dims:
             with suppress(ModelError):  # today's rules refuse these sizes, so the point goes
-                result.points.append(_point(analyse(graph_at(graph, Sizes(dims)), Sizes(dims), analysis)))
+                result.points.append(_point(analysis_at(graph, Sizes(dims), analysis)))
     return result
 
 
@@ -192,18 +217,17 @@ def sweep_totals(stored: StoredModel, grid: Sequence[Sizes]) -> TaskResult:
         graph = stored.to_graph()
         points, analysis = {}, None
         for sizes in grid:
-            analysis = analyse(graph_at(graph, sizes), sizes, analysis)
-            binding = analysis.shapes.binding
-            result.accepted_flags |= binding.accepted_flags
+            found = _as_near_as_it_goes(graph, sizes, analysis, result)
+            analysis = found.analysis
             result.unknown_reason = result.unknown_reason or analysis.costs.first_unknown_reason
             # A model that lacks a swept dimension gives the same binding again.
-            points[tuple(binding.dims.items())] = _point(analysis)
+            points.setdefault(tuple(analysis.shapes.binding.dims.items()), _point(found))
         result.points = list(points.values())
     return result
 
 
-def _point(analysis: Analysis) -> dict[str, Any]:
+def _point(found: Resized) -> dict[str, Any]:
     """A row of `sweeps`, which picks its own columns."""
-    binding = analysis.shapes.binding
-    sizes = {"dims": binding.dims, "standard_dims": binding.standard_dims}
+    analysis, binding = found.analysis, found.analysis.shapes.binding
+    sizes = {name: dict(sorted((getattr(binding, name) | found.fixed).items())) for name in ("dims", "standard_dims")}
     return totals_row(analysis) | sizes | {"cost_version": analysis.cost_version}

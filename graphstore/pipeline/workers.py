@@ -51,6 +51,8 @@ class TaskResult:
     # For a sweep: one record for each binding, and the flags that the model answers to.
     points: list[dict[str, Any]] = field(default_factory=list)
     unknown_reason: str | None = None
+    # Why it stays at a size that its file fixes.
+    fixed_reason: str | None = None
     accepted_flags: set[str] = field(default_factory=set)
     error: GraphstoreError | None = None
     seconds: float = 0
@@ -82,7 +84,7 @@ def run_in_order(
     tasks: Iterable[tuple[_Key, Task]], count: int, workers: Workers
 ) -> Generator[tuple[_Key, TaskResult]]:
     """`tasks` is drawn from only as results are taken, so memory stays bounded."""
-    jobs = min(count, _cores() if workers.jobs is None else workers.jobs)
+    jobs = min(count, cores() if workers.jobs is None else workers.jobs)
     if count == 0 or (jobs <= 1 and workers.scheduler is None):
         yield from ((key, _run(task)) for key, task in tasks)
         return
@@ -110,7 +112,7 @@ def _run(task: Task) -> TaskResult:
         return task()
 
 
-def _cores() -> int:
+def cores() -> int:
     if multiprocessing.current_process().daemon:
         return 1  # the worker of someone else's pool may start no processes
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

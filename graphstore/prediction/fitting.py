@@ -89,7 +89,7 @@ def _pull() -> Array:
     # 32 bits is the yardstick for the other precisions.
     for place in (_COMPUTE_PRECISION.start, _MEMORY_PRECISION.start):
         covariance[place, place] = 1e-9
-    for place in (_LAUNCH, _PADDING, _MISALIGNMENT):
+    for place in (_PADDING, _MISALIGNMENT):
         covariance[place, place] += _DEVICE_SPREAD**2
     return np.linalg.inv(covariance).astype(np.float64)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
+from graphstore.db.calibrations import Run
 from graphstore.diff import Diff
 from graphstore.errors import some_names
 from graphstore.metrics import TOTALS, totals_of
@@ -18,6 +19,7 @@ from graphstore.report.format import (
     shape_text,
     total_or_bound,
 )
+from graphstore.report.measured import add_metrics, metric_text
 from graphstore.report.selection import Record, Selection, older_rules_notes, records
 from graphstore.report.table import (
     READABLE_FORMATS,
@@ -56,10 +58,12 @@ class Comparison:
     rows: list[Record]
     baseline: Record | None
     older_rules: list[str]
+    # The columns of what was measured.
+    metrics: list[str]
 
     def measures(self) -> list[str]:
         """Those worth showing to a person."""
-        return [m for m in MEASURES if m not in TOTALS or any(map(TOTALS[m].is_telling, self.rows))]
+        return [m for m in MEASURES if m not in TOTALS or any(map(TOTALS[m].is_telling, self.rows))] + self.metrics
 
     def ratio(self, row: Record, measure: str) -> float | None:
         """None unless both totals are known: a lower bound gives no ratio."""
@@ -92,10 +96,12 @@ class Comparison:
         return notes + table.assumption_notes(self.rows)
 
 
-def compare(store: Store, selection: Selection) -> Comparison:
+def compare(store: Store, selection: Selection, run: Run | None = None) -> Comparison:
     sql = _QUERY.format(selection.where())
     rows = selection.ordered(records(store, sql))
-    return Comparison(sql, rows, None if selection.baseline is None else rows[0], older_rules_notes(store, selection))
+    metrics = add_metrics(store, rows, run or Run(), selection.where())
+    baseline = None if selection.baseline is None else rows[0]
+    return Comparison(sql, rows, baseline, older_rules_notes(store, selection), metrics)
 
 
 def is_partly_unknown(row: Record) -> bool:
@@ -113,6 +119,8 @@ def ratio_text(ratio: float | None) -> str:
 
 def measure_text(row: Record, measure: str) -> str:
     value = row[measure]
+    if measure not in MEASURES:
+        return metric_text(value)
     if value is None:
         bound = total_or_bound(row, measure)
         return "unknown" if bound is None else readable_text(measure, bound)
@@ -139,10 +147,10 @@ def _write_exact(out: TextIO, comparison: Comparison, form: str) -> None:
     columns = list(comparison.rows[0])
     rows = comparison.rows
     if baseline := comparison.baseline:
-        # Before `assumptions`, since programs may read the earlier columns by position.
-        columns[-1:-1] = ["baseline", *(f"{measure}_ratio" for measure in MEASURES)]
+        measures = [*MEASURES, *comparison.metrics]
+        columns += ["baseline", *(f"{measure}_ratio" for measure in measures)]
         rows = [
-            row | {"baseline": baseline["model"]} | {f"{m}_ratio": comparison.ratio(row, m) for m in MEASURES}
+            row | {"baseline": baseline["model"]} | {f"{m}_ratio": comparison.ratio(row, m) for m in measures}
             for row in rows
         ]
     write_rows(out, columns, ([row[column] for column in columns] for row in rows), form)

@@ -26,6 +26,7 @@ _TABLES = (
     "measurements",
     "profiles",
     "devices",
+    "calibrations",
     "plans",
     "plan_offsets",
 )
@@ -120,7 +121,7 @@ def _write_table(store: Store, table: str, selection: Selection, target: Path) -
     """Through Arrow, where counts are decimals. DuckDB's own writer would round them to floats."""
     import pyarrow.parquet as pq
 
-    query = f"FROM {table}{'' if table == 'devices' else selection.where()}"
+    query = f"FROM {table}{'' if table in ('devices', 'calibrations') else selection.where()}"
     with replacing(target, store) as file, store.stream(query) as result:
         batches = result.batches()
         with pq.ParquetWriter(file, batches.schema, compression="zstd") as writer:

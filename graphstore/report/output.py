@@ -2,16 +2,19 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from graphstore.db.calibrations import Run
 from graphstore.db.catalog import EVERY_MODEL
 from graphstore.db.files import copy_access
 from graphstore.errors import GraphstoreError
 from graphstore.report.compare import Comparison, compare, write_comparison
+from graphstore.report.measured import require_device
+from graphstore.report.pareto import Front, front_of, write_front
 from graphstore.report.selection import select
 from graphstore.store import Names, PathLike, Store
 
@@ -32,13 +35,17 @@ def write_report(
     tags: Names = (),
     baseline: str | None = None,
     format: str | None = None,
+    pareto: str | Sequence[str] | None = None,
     device: str | None = None,
+    runtime: str | None = None,
+    settings: Mapping[str, object] | None = None,
     max_detailed: int = DEFAULT_MAX_DETAILED,
     notify: Callable[[str], None] | None = None,
 ) -> Path:
     """Writes a report on the named models, or on all, and returns its path.
 
-    `format` is html, markdown, csv, json or table; by default the extension decides. In HTML, the roofline
+    `format` is html, markdown, csv, json or table; by default the extension decides. `pareto` names two totals or
+    metrics to trade off. `device`, `runtime` and `settings` choose among measurements. In HTML, the roofline
     opens on `device`, and `max_detailed` models get a section of their own. CSV and JSON have no room for
     warnings, such as that models were costed at different sizes, so those go to `notify`.
     """
@@ -46,8 +53,8 @@ def write_report(
     form = format or format_of(target, FORMAT_OF_SUFFIX)
     text = io.StringIO()
     print_report(
-        text, store, models, tags=tags, baseline=baseline, form=form, device=device, max_detailed=max_detailed,
-        notify=notify,
+        text, store, models, tags=tags, baseline=baseline, form=form, pareto=pareto, device=device, runtime=runtime,
+        settings=settings, max_detailed=max_detailed, notify=notify,
     )  # fmt: skip
     with replacing(target, store) as file:
         file.write(text.getvalue().encode())
@@ -62,26 +69,35 @@ def print_report(
     tags: Names = (),
     baseline: str | None = None,
     form: str = "table",
+    pareto: str | Sequence[str] | None = None,
     device: str | None = None,
+    runtime: str | None = None,
+    settings: Mapping[str, object] | None = None,
     max_detailed: int = DEFAULT_MAX_DETAILED,
     notify: Callable[[str], None] | None = None,
 ) -> None:
     if form not in FORMAT_OF_SUFFIX.values():
         raise GraphstoreError(f"{form!r} is not a report format. Choose html, markdown, csv, json or table")
-    result: str | Comparison
+    result: str | Comparison | Front
+    run = Run(device, runtime, settings)
     with store.snapshot():
         selection = select(store, models, tags, baseline)
+        require_device(store, device)
+        front = None if pareto is None else front_of(store, selection, pareto, run)
         if form == "html":
             from graphstore.report.html.page import render_page
 
-            result = render_page(store, selection, device, max_detailed)
+            result = render_page(store, selection, run, max_detailed, front)
         else:
-            result = compare(store, selection)
+            result = front or compare(store, selection, run)
     # Written once the database is free again: a pager may keep us waiting.
     if isinstance(result, str):
         out.write(result)
         return
-    write_comparison(out, result, form)
+    if isinstance(result, Front):
+        write_front(out, result, form)
+    else:
+        write_comparison(out, result, form)
     if notify and form in ("csv", "json"):
         for note in result.notes():
             notify(note)

@@ -36,6 +36,14 @@ NEW_TABLES = {
         settings=_SETTINGS, metric="VARCHAR", value="DOUBLE", spread="DOUBLE", note="VARCHAR", source="VARCHAR",
         measured_at="TIMESTAMP", is_stale="BOOLEAN", graph_hash="VARCHAR",
     ),
+    "calibrations": _empty(
+        device="VARCHAR", runtime="VARCHAR", settings=_SETTINGS, kernel_class="VARCHAR", bits="INTEGER",
+        launch_us="DOUBLE", flops_per_second="DOUBLE", bytes_per_second="DOUBLE", max_share="DOUBLE", overlap="DOUBLE",
+        padding_cost="DOUBLE", misalignment_cost="DOUBLE", bias_passes="DOUBLE", max_launch_share="DOUBLE",
+        min_latency_ms="DOUBLE", max_latency_ms="DOUBLE", measurement_count="INTEGER", median_error="DOUBLE",
+        flops_scaling_error="DOUBLE", interval_ratio="DOUBLE", calibrated_at="TIMESTAMP", source="VARCHAR",
+        is_shipped="BOOLEAN",
+    ),
     # The earlier profiles do not say where they were measured.
     "profiles": """
         WITH present AS (

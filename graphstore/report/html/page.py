@@ -9,11 +9,14 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from graphstore.db.calibrations import Run
 from graphstore.report.compare import compare, is_partly_unknown
 from graphstore.report.format import dims_text, printable
 from graphstore.report.html.across import charts
 from graphstore.report.html.detail import model_blocks
+from graphstore.report.html.pareto import front_blocks
 from graphstore.report.html.totals import diff_blocks, facts_of, totals_table
+from graphstore.report.pareto import Front
 from graphstore.report.selection import Record, Selection, records
 from graphstore.store import Store
 from graphstore.version import __version__
@@ -25,11 +28,14 @@ _MAX_NODES_IN_DETAIL = 200_000
 _MAX_MODELS = 10_000
 
 
-def render_page(store: Store, selection: Selection, device: str | None, max_detailed: int) -> str:
+def render_page(store: Store, selection: Selection, run: Run, max_detailed: int, front: Front | None = None) -> str:
+    # A device that was only measured on has no figures for a roofline.
+    declared = {row["device"].lower() for row in records(store, "SELECT DISTINCT device FROM devices")}
+    device = run.device if run.device and run.device.lower() in declared else None
     chosen = records(store, f"SELECT count(*) AS models FROM models{selection.where()}")[0]["models"]
     if chosen > _MAX_MODELS:
         selection = replace(selection, costliest=_MAX_MODELS)
-    comparison = compare(store, selection)
+    comparison = compare(store, selection, run)
     rows = comparison.rows
     by_cost = sorted(rows, key=lambda row: (row is not comparison.baseline, -row["known_flops"]))
     candidates = rows if selection.names or len(rows) <= max_detailed else by_cost
@@ -51,6 +57,7 @@ def render_page(store: Store, selection: Selection, device: str | None, max_deta
         comparison=comparison,
         left_out=chosen - len(rows),
         totals=totals_table(comparison, anchors),
+        front=front_blocks(front) if front else [],
         searched=list(map(_searched, rows)),
         charts=list(charts(store, selection, [row["model"] for row in by_cost], device)),
         diff=list(diff_blocks(store, rows[0]["model"], rows[1]["model"])) if len(rows) == 2 else [],
@@ -76,7 +83,8 @@ def _breakable(name: str) -> Markup:
 
 def _searched(row: Record) -> dict[str, Any]:
     """What the filter looks at."""
-    kinds = ["is:partial"] * is_partly_unknown(row) + ["is:assumed"] * bool(row["assumptions"])
+    traits = {"is:partial": is_partly_unknown(row), "is:assumed": row["assumptions"]}
+    kinds = [kind for kind, has_it in traits.items() if has_it]
     exact = [*dims_text(row["standard_dims"]).split(), *(f"tag:{tag}" for tag in row["tags"]), *kinds]
     return {"model": row["model"], "text": " ".join([row["model"], *row["tags"]]), "exact": exact}
 
