@@ -7,6 +7,7 @@ from graphstore.db.library import sql_text
 from graphstore.metrics import TOTALS
 from graphstore.report.compare import (
     HEADINGS,
+    MEASURES,
     Comparison,
     measure_text,
     node_cells,
@@ -48,7 +49,8 @@ def total_cell(row: Record, measure: str) -> Cell:
     if row[measure] is None:
         if bound := total_or_bound(row, measure):
             return cell_of(measure, bound)
-        return Cell("" if measure in TOTALS and TOTALS[measure].is_optional else "unknown", True)
+        is_optional = TOTALS[measure].is_optional if measure in TOTALS else measure not in MEASURES
+        return Cell("" if is_optional else "unknown", True)
     is_small = measure in TOTALS and TOTALS[measure].unit == "number"
     return Cell(f"{row[measure]:,}" if is_small else measure_text(row, measure), True, row[measure])
 
