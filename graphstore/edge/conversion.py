@@ -61,8 +61,8 @@ class _Converter:
             return -1
         if tensor_id not in self.numbers:
             self.numbers[tensor_id] = len(self.tensors)
-            dtype = self.analysis.shapes.specs[tensor_id].dtype or ""
-            dtype, shape = _CONVERTED_DTYPES.get(dtype, dtype), _shape_of(self.analysis, tensor_id)
+            dtype = self.analysis.shapes.specs[tensor_id].dtype
+            dtype, shape = _CONVERTED_DTYPES.get(dtype or "", dtype), _shape_of(self.analysis, tensor_id)
             scales = 1 if dtype in ("int4", "int8", "int16") else 0
             self.tensors.append(ProgramTensor(tensor_id, dtype, shape, self.storage(tensor_id), scales))
         return self.numbers[tensor_id]

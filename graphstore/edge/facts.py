@@ -10,10 +10,10 @@ from graphstore.ops.onnx_schema import is_channels_last
 from graphstore.ops.registry import Op
 from graphstore.ops.signatures import canonical_attributes, slot_of
 
-ATTRIBUTES = """kernel_shape strides dilations pads group in_channels out_channels activation m k n batch_count axis axes
-    keepdims perm mode to num_groups steps""".split()
-OPERAND_FACTS = """input_shape output_shape rank batch height width channels rows inputs computed_inputs weight_dtype
-    rescales kernel_elements used_strides reduced_shape reduced_elements reduces_last_axis scales
+ATTRIBUTES = """kernel_shape strides dilations pads group in_channels out_channels activation m k n batch_count
+    axis axes keepdims perm mode to num_groups steps""".split()
+OPERAND_FACTS = """input_shape output_shape rank batch height width channels rows inputs computed_inputs
+    weight_dtype rescales kernel_elements used_strides reduced_shape reduced_elements reduces_last_axis scales
     coordinates""".split()
 _IMAGE_FAMILIES = ("convolution", "pooling", "sampling")
 

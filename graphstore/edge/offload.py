@@ -27,6 +27,7 @@ class Placement(NamedTuple):
 def place_kernels(analysis: Analysis, target: Target) -> list[Placement]:
     kernels = Kernels(analysis)
     reasons = {kernel: _refusal(analysis, kernels, kernel, target) for kernel in kernels.in_order}
+    _drop_shape_arithmetic(analysis, kernels, reasons)
     # For each tensor, whether each of its readers is on the target.
     readers: dict[int | None, set[bool]] = defaultdict(set)
     for kernel, reason in reasons.items():
@@ -39,6 +40,18 @@ def place_kernels(analysis: Analysis, target: Target) -> list[Placement]:
         macs = exact_sum(analysis.costs.nodes[node_id].macs for node_id in kernel.node_ids)
         placements.append(Placement(kernel.node_ids[0], node.name, node.op_type, side, macs, crossing, reason))
     return placements
+
+
+def _drop_shape_arithmetic(analysis: Analysis, kernels: Kernels, reasons: dict[Kernel, str | None]) -> None:
+    """A compiler fixes the sizes of the reshapes that it takes, so what worked them out runs nowhere."""
+    needed: set[int | None] = set(analysis.graph.outputs)
+    for kernel in reversed(kernels.in_order):
+        if kernel.outputs and analysis.costs.is_folded[kernel.node_ids[0]] and needed.isdisjoint(kernel.outputs):
+            del reasons[kernel]
+            continue
+        if reasons[kernel] is None and kernels.op_of(kernel) == "Reshape":
+            del kernel.inputs[1:]
+        needed.update(kernel.inputs)
 
 
 def _refusal(analysis: Analysis, kernels: Kernels, kernel: Kernel, target: Target) -> str | None:

@@ -49,6 +49,14 @@ def fused(net, x, activation):
     return net.op("ADD", [x, x], options="Add", FusedActivationFunction=activation)
 
 
+def flatten(net, x):
+    """As Keras writes it for an open batch."""
+    sizes = net.op("SHAPE", [x], [4], "Shape", "int32", OutType=2)
+    bounds = map(net.sizes, ([0], [1], [1]))
+    batch = net.op("STRIDED_SLICE", [sizes, *bounds], (), "StridedSlice", ShrinkAxisMask=1)
+    return net.op("RESHAPE", [x, net.op("PACK", [batch, net.sizes(2304)], [2], "Pack", ValuesCount=2)], (1, 2304))
+
+
 def reverse(net, x, axes):
     return net.op("REVERSE_V2", [x, net.sizes(axes)])
 
@@ -57,6 +65,7 @@ def tile(net, x, repeats):
     return net.op("TILE", [x, net.sizes(repeats)], [size * times for size, times in zip(x.shape, repeats)])
 
 
+case(flatten)
 for strides in ((3, 3), (4, 4), (1, 4), (4, 1), (2, 6)):
     for padding in (SAME, VALID):
         for kernel in ((1, 1), (3, 3), (5, 5)):

@@ -1,7 +1,10 @@
-"""OpenVINO, Core ML, StableHLO and .ort files, as their own converters wrote them. `converted/generate.py` makes them."""
+"""OpenVINO, Core ML, StableHLO and .ort files, as their own converters wrote them. See `converted/generate.py`."""
 
+import random
+import re
 import tarfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -10,10 +13,11 @@ from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
 from graphstore.errors import NotAModelError
 from graphstore.formats import read_graph
+from graphstore.formats.coreml.schema import model_class
 from graphstore.formats.source import LocalFile, ReadOptions
 from tests.durability.fuzzing import ROUNDS, byte_mutants, text_mutants
 from tests.durability.test_fuzz import fuzz
-from tests.support import Analysed
+from tests.support import ROOT, Analysed
 
 PROGRAM = "Data/com.apple.CoreML/model.mlmodel"
 MATRICES = 500 * 64 + 2 * (4 * 64 * 64 + 2 * 64 * 256)
@@ -140,6 +144,14 @@ def test_they_are_matched_and_derived_like_any_other(store, folder):
         assert 54 <= row["kernel_count"] <= 55
 
 
+def test_an_openvino_model_of_tokens_has_a_seq(folder, tmp_path):
+    tree = ElementTree.parse(folder / "transformer.xml")
+    tree.findall(".//layer[@type='Parameter']//dim")[1].text = "-1"
+    tree.write(tmp_path / "net.xml")
+    (tmp_path / "net.bin").write_bytes((folder / "transformer.bin").read_bytes())
+    assert Analysed(tmp_path / "net.xml", {"seq": 32}).macs == MODELS["transformer"][0]
+
+
 def test_other_xml_and_mlir_are_no_models(tmp_path):
     for name, text in (("pom.xml", "<project><net a='1'/></project>"), ("a.mlir", "module {\n}\n")):
         (tmp_path / name).write_text(text)
@@ -187,3 +199,51 @@ def test_fuzzed_text(folder, tmp_path, name, joints):
         (tmp_path / name).with_suffix(".bin").write_bytes((folder / name).with_suffix(".bin").read_bytes())
     pieces = text.translate({ord(joint): f"~{joint}~" for joint in joints})
     fuzz((mutant.encode(errors="replace") for mutant in text_mutants([pieces], ROUNDS // 2)), tmp_path / name)
+
+
+def names_known_to(reader):
+    """Every word of its tables, and so every operator that it maps."""
+    return sorted(set(re.findall(r"\w{3,}", (ROOT / f"graphstore/formats/{reader}/operators.py").read_text())))
+
+
+def test_openvino_layers_of_the_wrong_type(folder, tmp_path):
+    def mutants():
+        rng, names = random.Random(0), names_known_to("openvino")
+        tree = ElementTree.parse(folder / "assorted.xml").getroot()
+        values = [value for data in tree.iter("data") for value in data.attrib.values()]
+        for _ in range(ROUNDS // 2):
+            layer = rng.choice([each for each in tree.iter("layer") if each.get("type") not in ("Const", "Convert")])
+            holder = layer if rng.random() < 0.7 or layer.find("data") is None else layer.find("data")
+            key = "type" if holder is layer else rng.choice(sorted(holder.attrib))
+            before = holder.get(key)
+            holder.set(key, rng.choice([name for name in names if name[0].isupper()] if holder is layer else values))
+            yield ElementTree.tostring(tree)
+            holder.set(key, before)
+
+    (tmp_path / "net.bin").write_bytes((folder / "assorted.bin").read_bytes())
+    fuzz(mutants(), tmp_path / "net.xml")
+
+
+def test_core_ml_operations_with_the_wrong_operands(folder, tmp_path):
+    def mutants():
+        rng, names = random.Random(0), names_known_to("coreml")
+        for _ in range(ROUNDS // 2):
+            model = model_class().FromString((folder / "assorted.mlpackage" / PROGRAM).read_bytes())
+            operations = model.program.functions[0].value.blocks[0].value.operations
+            place, operation = rng.choice([pair for pair in enumerate(operations) if pair[1].inputs])
+            operand = rng.choice(operation.inputs)
+            if rng.random() < 0.5:
+                operation.type = rng.choice(names)
+            elif rng.random() < 0.5:
+                operand.key = rng.choice(names)
+            else:
+                operand.value.bindings[0].name = rng.choice(operations[:place]).outputs[0].name
+            yield model.SerializeToString()
+
+    fuzz(mutants(), tmp_path / "model.mlmodel")
+
+
+def test_stablehlo_operations_of_the_wrong_name(folder, tmp_path):
+    rng, names, text = random.Random(0), names_known_to("stablehlo"), (folder / "assorted.mlir").read_text()
+    places = rng.choices(list(re.finditer(r"(?<=stablehlo\.)\w+", text)), k=ROUNDS // 4)
+    fuzz(((text[: at.start()] + rng.choice(names) + text[at.end() :]).encode() for at in places), tmp_path / "net.mlir")

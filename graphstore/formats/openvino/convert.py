@@ -68,16 +68,23 @@ class _Converter:
         elif layer.type == "Const":
             self.ids[layer.id, layer.outputs[0].id] = self.constant(layer)
         elif layer.type == "Parameter":
-            (tensor_id,) = self.outputs(layer)
-            self.graph.inputs += [] if tensor_id is None else [tensor_id]
-            if layer.attributes.get("shape") == ["..."]:
-                self.graph.tensors[-1].declared_shape = None
+            self.add_input(layer)
         else:
             self.add_node(layer, inputs + list(map(self.constant, layer.inner)))
 
-    def outputs(self, layer: Layer) -> list[int | None]:
+    def add_input(self, layer: Layer) -> None:
+        """The format names no axis. The open second axis of a matrix of integers is one of tokens."""
+        (tensor_id,) = self.outputs(layer)
+        self.graph.inputs.append(tensor_id)
+        tensor = self.graph.tensors[tensor_id]
+        if layer.attributes.get("shape") == ["..."]:
+            tensor.declared_shape = None
+        elif tensor.dtype in INDEX_DTYPES and tensor.declared_shape and tensor.declared_shape[1:] == (None,):
+            tensor.declared_shape = (tensor.declared_shape[0], "seq")
+
+    def outputs(self, layer: Layer) -> list[int]:
         """A pool's indices are made only if something reads them."""
-        outputs: list[int | None] = []
+        outputs = []
         for slot, port in enumerate(layer.outputs):
             if slot and layer.type.endswith("MaxPool") and (layer.id, port.id) not in self.used_ports:
                 continue

@@ -10,8 +10,8 @@ from graphstore.ops.compiled import FAKE_QUANTIZE, RECURRENT
 
 # These take the same operands.
 _SAME = pairs("""
-    Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceiling=Ceil Concat Cos Cosh
-    CumSum Einsum Elu Equal Erf Exp Floor FloorMod=Mod Gelu Greater GreaterEqual=GreaterOrEqual
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceiling=Ceil Concat Cos Cosh
+    CumSum Elu Equal Erf Exp Floor FloorMod=Mod Gelu Greater GreaterEqual=GreaterOrEqual
     GatherElements GatherND GroupNormalization HSigmoid=HardSigmoid HSwish=HardSwish Identity IsInf IsNaN Less
     LessEqual=LessOrEqual Log LogSoftmax LogicalAnd=And LogicalNot=Not LogicalOr=Or LogicalXor=Xor Maximum=Max
     Minimum=Min Mish Mod Multiply=Mul Negative=Neg NonZero Power=Pow ReLU=Relu Relu Round ScatterNDUpdate=ScatterND
@@ -106,7 +106,8 @@ def _attention(call: Call) -> Mapped:
     """A scalar stands for no mask, where a scale follows."""
     has_mask = len(call.inputs) > 3 and call.rank(3) > 0
     heads = {"q_num_heads": 1, "kv_num_heads": 1} if call.rank() == 3 else {}
-    return Mapped("Attention", call.inputs[: 4 if has_mask else 3], {"is_causal": call.get("causal", 0), **heads})
+    operands = [call.inputs[slot] for slot in range(4 if has_mask else 3)]
+    return Mapped("Attention", operands, {"is_causal": call.get("causal", 0), **heads})
 
 
 def _normalization(call: Call) -> Mapped:
@@ -239,6 +240,12 @@ def _divide(call: Call) -> Mapped:
     return Mapped("tflite::FLOOR_DIV" if is_floored else "Div", call.inputs)
 
 
+def _bitwise(call: Call) -> Mapped:
+    """ONNX has other operators for booleans."""
+    is_logical = call.assembler.dtype(call.inputs[0]) == "bool"
+    return Mapped(call.layer.type.removeprefix("Bitwise") if is_logical else call.layer.type, call.inputs)
+
+
 def _squeeze(call: Call) -> Mapped:
     axes = [_as_int64(call, 1)] if len(call.inputs) > 1 else []
     return Mapped(call.layer.type, [call.inputs[0], *axes])
@@ -265,6 +272,8 @@ _TRANSLATORS: dict[str, Callable[[Call], Mapped]] = {
     "ScatterUpdate ScatterElementsUpdate": _scatter,
     "Gather": _gather,
     "Divide": _divide,
+    "BitwiseAnd BitwiseNot BitwiseOr BitwiseXor": _bitwise,
+    "Einsum": lambda call: Mapped("Einsum", call.inputs, {"equation": str(call.layer.attributes["equation"])}),
     "Squeeze Unsqueeze": _squeeze,
     "Reshape": lambda call: Mapped("Reshape", call.inputs, {"allowzero": int(not call.get("special_zero"))}),
     "ShapeOf": lambda call: call.typed("SHAPE", call.inputs),

@@ -6,7 +6,9 @@ from torch.nn import functional
 
 RESNET_STAGES = [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]
 # Expansion, channels, repeats and stride, from Table 2 of the MobileNetV2 paper.
-MOBILENET_STAGES = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]  # fmt: skip
+MOBILENET_STAGES = [
+    (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1),
+]  # fmt: skip
 
 
 def conv(inputs, outputs, kernel, stride=1, groups=1, activation=nn.Identity):
