@@ -34,9 +34,10 @@ WITH
            executions::DOUBLE AS launches, flops::DOUBLE AS flops, link_bytes, macs > 0 AS is_contraction,
            CASE WHEN dtype LIKE '%32' OR dtype LIKE '%64' THEN 32 WHEN dtype LIKE '%16' THEN 16 ELSE 8 END AS bits,
            bytes_read::DOUBLE AS read, bytes_written::DOUBLE AS written,
-           kernel_id IS NOT NULL AND flops > 0 AND _m.is_variant AS is_unfused
+           CASE WHEN kernel_id IS NULL OR NOT _m.is_variant THEN false
+                ELSE flops > 0 OR (costed_as = 'Transpose' AND (attributes->>'graphstore_view') IS NULL) END AS is_unfused
     FROM query_table(_rows) _n JOIN (SELECT model_id, recipe IS NOT NULL AS is_variant FROM models) _m USING (model_id)
-    WHERE NOT is_folded AND (flops = 0 AND memory_bytes = 0 AND link_bytes = 0) IS NOT true),
+    WHERE NOT is_folded AND (NOT is_unfused AND flops = 0 AND memory_bytes = 0 AND link_bytes = 0) IS NOT true),
   _sized AS NOT MATERIALIZED (
     SELECT *,
            if(is_unfused,

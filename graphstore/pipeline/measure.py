@@ -157,8 +157,9 @@ def _merged(table: ResultsTable, repeats: list[tuple[Row, Measurement]]) -> Meas
     (first, measurement), values = repeats[0], [found.value for _, found in repeats]
     if len(set(values)) == 1:
         return measurement
+    others = [name for name in table.columns if name not in (MODEL, LATENCY)]
     for row, found in repeats[1:]:
-        differing = [name for name in table.columns if name != LATENCY and row.cells.get(name) != first.cells.get(name)]
+        differing = [name for name in others if row.cells.get(name) != first.cells.get(name)]
         if differing:
             raise table.error(
                 row,

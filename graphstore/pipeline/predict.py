@@ -44,7 +44,7 @@ ORDER BY device, runtime, settings, model, dims
 _MIXES = """
 SELECT o.model, o.family, sum(o.memory_bytes)::DOUBLE / t.memory_bytes, log10(1 + t.flops::DOUBLE)
 FROM op_totals o JOIN _totals t USING (model_id) JOIN models m USING (model_id)
-WHERE t.flops IS NOT NULL AND t.memory_bytes > 0 AND m.source IS NOT NULL
+WHERE t.flops IS NOT NULL AND t.memory_bytes > 0 AND m.recipe IS NULL
 GROUP BY o.model, o.family, t.memory_bytes, t.flops
 ORDER BY ALL
 """

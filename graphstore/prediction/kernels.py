@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphstore.analysis.results import Analysis
-from graphstore.ir.graph import Node
+from graphstore.ir.graph import VIEW, Node
 from graphstore.ops.registry import NodeCost, Op
 from graphstore.ops.signatures import canonical_attributes
 
@@ -109,7 +109,7 @@ def _kernel(op: Op, cost: NodeCost, count: int, has_params: bool, takes_mask: bo
     read, written = cost.bytes_read or 0, cost.bytes_written or 0
     result_bytes = (cost.executions or 0) * _elements(op.outputs[0].shape if op.outputs and op.outputs[0] else None)
     result_bytes *= bits // 8
-    if is_unfused and cost.flops:
+    if is_unfused and (cost.flops or (op.costed_as == "Transpose" and VIEW not in op.attributes)):
         operands = _elements(shapes[0]) + (_elements(shapes[1]) if cost.family == "elementwise" else 0)
         read, written = max(read, (cost.executions or 0) * operands * bits // 8), max(written, result_bytes)
     if not cost.macs:

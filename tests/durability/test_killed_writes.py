@@ -11,8 +11,8 @@ import duckdb
 import pytest
 
 from graphstore import Store
-from graphstore.db import library
-from graphstore.db.migrate import migrate
+from graphstore.db import FORMAT_VERSIONS
+from graphstore.db.migrate import upgrade
 from tests.durability.test_interruptions import models_in
 from tests.durability.victims import finish, kill_in_a_write, make_zoo, mark_writes, released_format, writes_in
 from tests.support import contents_of
@@ -94,7 +94,30 @@ def test_backup_over_an_older_one(survives, zoo, tmp_path):
     survives(zoo.path, ["backup", tmp_path / "work/copy.duckdb", "--replace"], state)
 
 
-def test_migration(survives, tmp_path):
+def _results(tmp_path, scale):
+    rows = (f"net{number},{batch},{scale * batch * (1 + number)}" for number in range(6) for batch in (1, 2, 4))
+    (path := tmp_path / f"{scale}.csv").write_text("\n".join(["model,batch,latency_ms", *rows]))
+    return path
+
+
+def _rows_of(table, columns):
+    return lambda path: {table: Store(path).sql(f"SELECT {columns} FROM {table} ORDER BY ALL").rows}
+
+
+def test_measure_import(survives, zoo, tmp_path):
+    zoo.measure_import(_results(tmp_path, 1), device="d", runtime="r")
+    command = ["measure", "import", _results(tmp_path, 2), "--device", "d", "--runtime", "r"]
+    survives(zoo.path, command, _rows_of("measurements", "* EXCLUDE (measured_at)"))
+
+
+def test_calibrate(survives, zoo, tmp_path):
+    zoo.ingest(make_zoo(tmp_path / "zoo", count=6), jobs=1)
+    zoo.measure_import(_results(tmp_path, 1), device="rtx-4090", runtime="torch")
+    survives(zoo.path, ["calibrate", "--jobs", 1], _rows_of("calibrations", "* EXCLUDE (calibrated_at)"))
+
+
+@pytest.mark.parametrize(("version", "model"), [("0001", "loop"), ("0002", "net")])
+def test_migration(survives, tmp_path, version, model):
     def state(path):
         with duckdb.connect(path, read_only=True, config=OFFLINE) as connection:
             columns = "SELECT table_name, column_name, comment FROM duckdb_columns() WHERE NOT internal ORDER BY ALL"
@@ -102,19 +125,18 @@ def test_migration(survives, tmp_path):
         return {"layout": layout} | models_in(path)
 
     (tmp_path / "base").mkdir()
-    survives(released_format(tmp_path / "base/old.duckdb"), ["tag", "loop", "kept"], state)
+    survives(released_format(tmp_path / "base/old.duckdb", version), ["tag", model, "kept"], state)
 
 
 def test_migration_that_is_committed_but_only_in_the_log(tmp_path):
     """The moment is too short for a few kills to find."""
 
-    def leave_the_log(connection):
-        library.install(connection)
-        connection.execute("PRAGMA disable_checkpoint_on_shutdown")
-
     crashed, whole = (released_format(tmp_path / name) for name in ("crashed.duckdb", "whole.duckdb"))
-    migrate(str(crashed), then=leave_the_log)
-    migrate(str(whole), then=library.install)
+    for path in (crashed, whole):
+        with duckdb.connect(path, config=OFFLINE) as connection:
+            upgrade(connection, FORMAT_VERSIONS[1:])
+            if path == crashed:
+                connection.execute("PRAGMA disable_checkpoint_on_shutdown")
     assert (tmp_path / "crashed.duckdb.wal").exists()
     for store in (Store(crashed), Store(whole)):
         assert not store.doctor()

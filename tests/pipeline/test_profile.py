@@ -172,3 +172,15 @@ def test_a_loop_is_timed_without_its_body(is_sorted_by_start, store, tmp_path):
     (tmp_path / "p.json").write_text(json.dumps(sorted(events, key=lambda e: e["ts"] * is_sorted_by_start)))
     store.profile("net", tmp_path / "p.json")
     assert list(filter(None, timings(store))) == [10 + 15, 40 - 10 - 15]
+
+
+def test_each_device_keeps_its_own_profile(net, store, tmp_path):
+    for device, time in (("laptop", 9), ("server", 3), ("laptop", 8)):
+        store.profile("net", trace(tmp_path / "p.json", (1, {"MatMul_0": time})), device=device)
+    assert store.sql("SELECT device, execution_time_us FROM profiles ORDER BY 1").rows == [("laptop", 8), ("server", 3)]
+    assert timings(store) == [8, None]
+
+
+def test_a_profile_of_the_int8_form_is_refused_for_the_float_model(net, store, tmp_path):
+    with pytest.raises(GraphstoreError, match="quantised model, since it runs QLinearMatMul"):
+        store.profile("net", trace(tmp_path / "p.json", (1, {"QLinearMatMul_0": 2, "Relu_1": 1})))
