@@ -7,7 +7,7 @@ from typing import Any
 from graphstore.analysis.results import Analysis
 from graphstore.edge.kernels import Kernel, Kernels
 from graphstore.ops.onnx_schema import is_channels_last
-from graphstore.ops.registry import Op
+from graphstore.ops.registry import Op, traits_of
 from graphstore.ops.signatures import canonical_attributes, slot_of
 
 ATTRIBUTES = """kernel_shape strides dilations pads group in_channels out_channels activation m k n batch_count
@@ -39,16 +39,35 @@ def facts_of(analysis: Analysis, kernels: Kernels, kernel: Kernel) -> dict[str, 
         facts.setdefault("steps", _steps(op))
     shapes = [spec.shape for spec in (*op.inputs[:1], *op.outputs[:1]) if spec and spec.elements is not None]
     if len(shapes) == 2:
-        is_channels_first = rules[node_id].family in _IMAGE_FAMILIES and not is_channels_last(op)
-        data, result = ([*s[:1], *s[2:], *s[1:2]] if is_channels_first else list(s) for s in shapes if s is not None)
-        facts.update(_shape_facts(data, result))
-        # Along an axis with one window, the stride is never taken.
-        facts["used_strides"] = [step if size > 1 else 1 for step, size in zip(facts.get("strides", ()), result[1:-1])]
-        if rules[node_id].family == "reduction" or rules[node_id].op.startswith("Global"):
-            facts.update(_reduction_facts(data, facts))
-        if rules[node_id].op == "Resize":
-            facts.update(_resize_facts(op, data, result))
+        facts.update(_sized_facts(op, [list(shape or ()) for shape in shapes], facts, kernels.are_channels_first))
     return facts
+
+
+def _sized_facts(
+    op: Op, shapes: list[list[Any]], facts: dict[str, Any], in_channels_first_model: bool
+) -> dict[str, Any]:
+    """An image has its channels last, as a converter would leave them."""
+    rule, (data, result) = traits_of(op.costed_as), shapes
+    order = list(range(len(data)))
+    is_image = rule.family in _IMAGE_FAMILIES and not is_channels_last(op)
+    if is_image or (in_channels_first_model and len(data) == 4):
+        order = _channels_last(order)
+        data, result = _channels_last(data), _channels_last(result) if len(result) == len(data) else result
+    found = dict(_shape_facts(data, result))
+    # Along an axis with one window, the stride is never taken.
+    found["used_strides"] = [1 if size == 1 else step for step, size in zip(facts.get("strides", ()), result[1:-1])]
+    if rule.family == "reduction" or rule.op.startswith("Global"):
+        axes = facts.get("axes", [facts["axis"]] if "axis" in facts else order[1:-1])
+        sizes = [size for axis, size in zip(order, data) if axis in axes]
+        found |= {"reduced_shape": sizes, "reduced_elements": prod(sizes)}
+        found["reduces_last_axis"] = any(axis in axes for axis in order[-1:])
+    if rule.op == "Resize":
+        found.update(_resize_facts(op, data, result))
+    return found
+
+
+def _channels_last(axes: list[Any]) -> list[Any]:
+    return [*axes[:1], *axes[2:], *axes[1:2]]
 
 
 def _stored_dtype(analysis: Analysis, tensor_id: int | None) -> str | None:
@@ -68,17 +87,10 @@ def _steps(op: Op) -> list[int]:
 
 
 def _shape_facts(data: list[Any], result: list[Any]) -> Iterator[tuple[str, Any]]:
-    """An image has its channels last, and a tensor of fewer than four axes counts as one with ones before them."""
+    """A tensor of fewer than four axes counts as one with ones before them."""
     yield from (("input_shape", data), ("output_shape", result), ("rank", len(data)), ("rows", prod(data[:-1])))
     padded = [1, 1, 1, 1, *data]
     yield from zip(("batch", "height", "width", "channels"), [prod(padded[:-3]), *padded[-3:]])
-
-
-def _reduction_facts(data: list[Any], facts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    axes = facts.get("axes", [facts["axis"]] if "axis" in facts else range(1, len(data) - 1))
-    sizes = [size for axis, size in enumerate(data) if axis in axes]
-    yield from (("reduced_shape", sizes), ("reduced_elements", prod(sizes)))
-    yield "reduces_last_axis", len(data) - 1 in axes
 
 
 def _resize_facts(op: Op, data: list[Any], result: list[Any]) -> Iterator[tuple[str, Any]]:

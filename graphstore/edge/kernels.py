@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from graphstore.analysis.results import Analysis
+from graphstore.ops.onnx_schema import is_channels_last
 from graphstore.ops.signatures import canonical_attributes
 
 # TFLite's operator for each shared one. Where a converter makes several, it is the one that needs the most.
@@ -56,6 +57,8 @@ class Kernels:
             elif analysis.costs.nodes[node_id].executions != 0:
                 self._add(node_id)
         self._drop_unread_conversions()
+        convolutions = (kernel.node_ids[0] for kernel in self.in_order if self.op_of(kernel) == "Conv")
+        self.are_channels_first = any(not is_channels_last(analysis.shapes.ops[each]) for each in convolutions)
 
     def op_of(self, kernel: Kernel) -> str:
         return self._rules[kernel.node_ids[0]].op

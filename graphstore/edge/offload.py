@@ -67,5 +67,7 @@ def _refusal(analysis: Analysis, kernels: Kernels, kernel: Kernel, target: Targe
     if not kernels.op_of(kernel).startswith("Arg"):
         activations += kernel.outputs
     dtypes, facts = [analysis.shapes.specs[t].dtype for t in activations], facts_of(analysis, kernels, kernel)
-    refusals = [entry.refusal(dtypes, facts) for entry in entries]
+    # The limits for its own type say more than that there are others for another.
+    typed = [entry for entry in entries if not entry.dtypes or set(dtypes) <= set(entry.dtypes)]
+    refusals = [entry.refusal(dtypes, facts) for entry in typed or entries[:1]]
     return "; and ".join(dict.fromkeys(filter(None, refusals))) if all(refusals) else None

@@ -84,6 +84,15 @@ def test_a_qdq_file_is_offloaded_as_integer_kernels(tmp_path):
     assert plan_arena(analysis, "tflm").planned_bytes == 4 * 256 + 2 * 256
 
 
+def test_an_nchw_model_is_held_to_the_limits_with_its_channels_last(store, tmp_path):
+    text = """g (float[1, 3, 8, 8] x) => (y, z) <int64[2] image = {2, 3}, int64[1] channels = {1}> {
+        c = Conv(x, w) y = ReduceMean(c, image) z = ReduceMean(c, channels) }"""
+    store.ingest(save(onnx_model(text, [weight("w", 4, 3, 1, 1)]), tmp_path / "net.onnx"))
+    store.derive("net", "int8", weights="int8", activations="int8")
+    kernels = store.offload("net@int8", target="ethos-u55").kernels.to_dicts()
+    assert [row["runs_on"] for row in kernels if row["op_type"] == "ReduceMean"] == ["ethos-u55", "cpu"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
