@@ -131,12 +131,13 @@ def test_the_input_may_come_before_the_weights(tmp_path):
     assert (model.macs, model.params) == (2 * 3 * 4, 3 * 4)
 
 
-def test_they_are_matched_and_derived_like_any_other(store, folder):
+def test_they_are_matched_predicted_and_derived_like_any_other(store, folder):
     for suffix in ("ort", "xml", "mlpackage", "mlir"):
         store.ingest(folder / f"mobilenet.{suffix}", name=suffix)
     assert {row["matches"] for row in store.match("(:Conv)", count=True).to_dicts()} == {52}
     query = "SELECT count(*) FROM nodes WHERE canonical_attributes->>'kernel_shape' = '[3,3]' GROUP BY model"
     assert store.sql(query).rows == [(18,)] * 4
+    assert len(store.predict(device="rtx-4090", runtime="torch")) == 4
     store.derive(label="int8", weights="int8", activations="int8", fuse=True)
     for row in store.sql("FROM model_summary WHERE model LIKE '%@int8'").to_dicts():
         assert row["macs"] == MODELS["mobilenet"][0]
