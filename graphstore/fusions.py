@@ -1,6 +1,5 @@
-"""The fusions that runtimes make, as one table. `derive --fuse`, `fusion_candidates` and profiles all read it."""
+"""The fusions that runtimes make, as one table. `derive --fuse` and profiles read it."""
 
-from collections.abc import Iterator
 from functools import cache
 
 # What an operator is to a fuser, by its `op` or else its `family`. Any other runs alone.
@@ -17,11 +16,11 @@ KINDS = {
     "pad": "Pad",
     "layout": "Reshape Flatten Squeeze Unsqueeze Identity Dropout Slice Split Concat Expand Tile",
 }
-_PASSAGE = "map|quantize|transpose|pad|layout*"
+_BETWEEN = "map|quantize|transpose|pad|layout*"
 
 # In order of precedence. A step offers kinds with `|`; `*` repeats it any number of times, `+` at least once.
 PATTERNS = {
-    "attention": f"product {_PASSAGE} softmax {_PASSAGE} product",
+    "attention": f"product {_BETWEEN} softmax {_BETWEEN} product",
     "normalisation": "reduction map|reduction* map",
     "convolution epilogue": "convolution map|quantize+",
     "product epilogue": "product map|quantize+",
@@ -40,24 +39,10 @@ EPILOGUES = tuple(name for name in PATTERNS if name.endswith("epilogue"))
 
 @cache
 def kind_of(op: str, family: str) -> str | None:
-    return KIND_OF_LABEL.get(op.removesuffix("Grad")) or KIND_OF_LABEL.get(family)
+    return KIND_OF_LABEL.get(op) or KIND_OF_LABEL.get(family)
 
 
 @cache
 def steps_of(pattern: str) -> list[frozenset[str]]:
     """The kinds that each step takes."""
     return [frozenset(step.rstrip("*+").split("|")) for step in PATTERNS[pattern].split()]
-
-
-def transitions(pattern: str) -> Iterator[tuple[int, str, int, bool]]:
-    """The pattern as an automaton that starts in state 0: (state, kind, next state, whether a match may end there)."""
-    words, steps = PATTERNS[pattern].split(), steps_of(pattern)
-    for state in range(len(steps) + 1):
-        places = [state - 1] if state and words[state - 1][-1] in "*+" else []
-        for place in range(state, len(steps)):
-            places.append(place)
-            if not words[place].endswith("*"):
-                break
-        yield from (
-            (state, kind, place + 1, place + 1 == len(steps)) for place in places for kind in sorted(steps[place])
-        )

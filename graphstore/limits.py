@@ -4,6 +4,8 @@ from graphstore.errors import ModelError
 
 MAX_NODES = 2_000_000
 MAX_NESTING = 24
+# Cards, stages, micro-batches and the like, in a recipe.
+MAX_RECIPE_COUNT = 2**20
 MAX_RANK = 32
 MAX_DIMENSION = 2**63 - 1
 # The widest integer that DuckDB, Arrow and Parquet all hold exactly.

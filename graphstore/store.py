@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -213,12 +213,10 @@ class Store:
         from graphstore.pipeline.workers import Workers
         from graphstore.rewrites import Recipe
 
-        known = {field.name: field.default for field in fields(Recipe)}
-        for name, value in steps.items():
+        known = [field.name for field in fields(Recipe)]
+        for name in steps:
             if name not in known:
                 raise TypeError(f"derive() has no argument {name!r}.{did_you_mean(name, known)}")
-            if isinstance(known[name], tuple):
-                steps[name] = tuple(_listed(value))
         recipe = Recipe(**steps)
         ids, are_named = self._ids(models, tags), models is not EVERY_MODEL
         return derive_models(self._database, ids, are_named, label, recipe, Workers(jobs, scheduler), progress)
@@ -356,7 +354,7 @@ class Store:
         from graphstore.db.result import Result
 
         limits, database = self._limits(timeout, max_rows), self._database.within(statement.memory_text(max_memory))
-        with database.reading() as connection, statement.query_errors(connection):
+        with database.reading() as connection, self._fusing(connection, query), statement.query_errors(connection):
             return Result(statement.arrow_table_of(connection, query, parameters, limits))
 
     @contextmanager
@@ -371,7 +369,11 @@ class Store:
     ) -> Iterator[RowStream]:
         """Like `sql`, for a result too large to hold. Writers wait until the block ends."""
         limits, database = self._limits(timeout, max_rows), self._database.within(statement.memory_text(max_memory))
-        with database.reading(shared=False) as connection, statement.query_errors(connection):
+        with (
+            database.reading(shared=False) as connection,
+            self._fusing(connection, query),
+            statement.query_errors(connection),
+        ):
             yield RowStream(connection, query, parameters, limits)
 
     @contextmanager
@@ -578,13 +580,17 @@ class Store:
         Numbers from older cost rules are no damage, and are told to `notify`.
         """
         from graphstore.db.maintenance import violations_query
+        from graphstore.db.result import ID, TEXT, result_of
+        from graphstore.pipeline.derive import variant_defects
 
         with self._database.reading() as connection:
-            problems = self.sql(violations_query())
+            problems = self.sql(violations_query()).rows
             outdated = connection.execute(catalog.outdated_query()).fetchall()
         if outdated:
             self._database.notify(f"Warning: {catalog.outdated_note([name for (name,) in outdated])}")
-        return problems
+        # Rows that are not whole cannot be read as a graph.
+        problems = problems or variant_defects(self._database)
+        return result_of(problems, model=TEXT, problem=TEXT, row_count=ID)
 
     @contextmanager
     def _keeping_variants(self, jobs: int | None = None) -> Iterator[None]:
@@ -599,6 +605,13 @@ class Store:
             refresh_variants(self._database, Workers(jobs))
             raise
         refresh_variants(self._database, Workers(jobs))
+
+    def _fusing(self, connection: Any, query: str) -> AbstractContextManager[None]:
+        if "fusion_candidates" not in str(query).lower():
+            return nullcontext()
+        from graphstore.pipeline.fusing import fusing_on_demand
+
+        return fusing_on_demand(self._database, connection)
 
     def _limits(self, timeout: float | None, max_rows: int | None) -> statement.Limits:
         return statement.Limits(timeout, max_rows)

@@ -42,7 +42,8 @@ WHERE has_no_twin AND coalesce(_m.model_id = id, true) AND (label IS NULL OR lis
 -- Every op, op type and family that is known or stored.
 CREATE OR REPLACE MACRO _labels() AS TABLE
 SELECT unnest(_known_labels()) AS label
-UNION SELECT unnest([op, op_type, family]) FROM (SELECT DISTINCT op, op_type, family FROM op_totals);
+UNION SELECT unnest([op, op_type, family, coalesce(nullif(domain, ''), 'ai.onnx') || '::' || op_type])
+FROM (SELECT DISTINCT op, op_type, family, domain FROM op_totals);
 
 -- The edges between two nodes.
 CREATE OR REPLACE MACRO _links_of(_model) AS TABLE

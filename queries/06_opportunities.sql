@@ -45,10 +45,10 @@ WITH RECURSIVE
     SELECT place, length, if(is_stored IS NOT false, word, error(
       '''' || word || ''' is no operator or family. Did you mean ''' || nearest || '''?')) AS word
     FROM _asked LEFT JOIN _strange USING (word)),
-  _n AS MATERIALIZED (SELECT node_id, name, op, op_type, family, flops, topo_order FROM _nodes_of(model)),
+  _n AS MATERIALIZED (SELECT node_id, name, op, op_type, domain, family, flops, topo_order FROM _nodes_of(model)),
   _fits AS MATERIALIZED (
     SELECT DISTINCT place, length, node_id, name, op, flops
-    FROM (SELECT *, unnest([op, op_type, family, '*']) AS word FROM _n) JOIN _steps USING (word)),
+    FROM (SELECT *, unnest([op, op_type, domain || '::' || op_type, family, '*']) AS word FROM _n) JOIN _steps USING (word)),
   _moves AS MATERIALIZED (FROM _handovers(model, NULL, true) JOIN _fits ON node_id = dst),
   _w(is_whole, node_ids, names, ops, flops, is_fusable, saved_bytes) AS (
     SELECT length = 1, [node_id], [name], [op], flops, true, 0::HUGEINT FROM _fits WHERE place = 1
@@ -59,48 +59,48 @@ WITH RECURSIVE
 SELECT node_ids, names, ops, _w.flops, is_fusable, if(is_fusable, saved_bytes, 0) AS saved_bytes
 FROM _w JOIN _n ON node_id = node_ids[1] WHERE is_whole ORDER BY topo_order, node_ids;
 
--- The chains in a model that fit the patterns of `derive --fuse`, the most valuable first. A node is fused into one
--- producer at most, so the savings add up. Fusing also takes branches, and so saves more.
+-- graphstore's own connections put the fuser in the place of this one.
+CREATE OR REPLACE MACRO _fused_now(_model) AS
+error(concat('this client cannot run the fuser. First run: graphstore derive ', _model, ' --as fused --fuse'))
+  ::STRUCT(node_id INTEGER, kernel_id INTEGER, memory_bytes VARCHAR)[];
+
+-- The kernels that `derive --fuse` makes of a model, by the traffic that each saves. The savings add up to the
+-- difference between the two models. Another client than graphstore needs that variant stored, at the same sizes.
 -- @arg model: The model's name.
 -- @column fusion: The kind, such as attention or convolution epilogue.
--- @column node_ids: The chain.
+-- @column node_ids: The kernel's nodes, without those that fold away.
 -- @column ops: Their operators.
 -- @column first_name: The name of its first node.
--- @column saved_bytes: The traffic that fusing it would save.
+-- @column saved_bytes: The traffic that fusing it would save, with that of the nodes that fold away before it.
 -- @example SELECT fusion, count(*), sum(saved_bytes) FROM fusion_candidates('resnet50') GROUP BY ALL ORDER BY 3 DESC
 CREATE OR REPLACE MACRO fusion_candidates(model) AS TABLE
-WITH RECURSIVE
-  _n AS MATERIALIZED (
-    SELECT node_id, name, op, params, memory_bytes, topo_order,
-           coalesce((_fusion_kinds())[op], (_fusion_kinds())[family]) AS kind
-    FROM _nodes_of(model) WHERE NOT is_folded),
-  -- Attention multiplies no weights, and its scores may have other readers.
-  _fits AS MATERIALIZED (
-    SELECT _step.*, node_id, op FROM _fusion_steps() _step JOIN _n USING (kind)
-    WHERE if(fusion = 'attention', kind <> 'product' OR params = 0, kind <> 'layout' OR memory_bytes IS DISTINCT FROM 0)),
-  _moves AS MATERIALIZED (
-    SELECT _fits.*, src, if(is_private, bytes, 0) AS bytes FROM _handovers(model, NULL, true) JOIN _fits ON node_id = dst
-    WHERE state > 0 AND (is_private OR fusion = 'attention')),
-  _continuing AS MATERIALIZED (
-    SELECT _moves.rank, _moves.node_id FROM _moves JOIN _fits _before ON _before.node_id = src AND _before.rank = _moves.rank
-    WHERE _before.state = 0 AND _before.fusion = 'element-wise'),
-  _w(rank, fusion, state, is_whole, node_ids, ops, saved_bytes) AS (
-    SELECT rank, fusion, next_state, false, [node_id], [op], 0::HUGEINT
-    FROM _fits ANTI JOIN _continuing USING (rank, node_id) WHERE state = 0
+WITH
+  _base AS MATERIALIZED (SELECT _m.model AS name, dims FROM models _m JOIN _chosen(model, NULL, true) USING (model_id)),
+  _stored AS MATERIALIZED (
+    SELECT any_value(_base.name) AS name, min(_v.model_id) AS variant_id
+    FROM _base LEFT JOIN models _v ON _v.base_model = _base.name AND _v.recipe = '--fuse' AND _v.dims = _base.dims),
+  _fused AS (
+    SELECT node_id, kernel_id, memory_bytes AS moved FROM nodes WHERE model_id = (SELECT variant_id FROM _stored)
     UNION ALL
-    SELECT _w.rank, _w.fusion, next_state, is_last, node_ids || [node_id], ops || [op], saved_bytes + bytes
-    FROM _w JOIN _moves ON _moves.rank = _w.rank AND _moves.state = _w.state AND src = node_ids[-1]
-    WHERE len(node_ids) < if(_w.fusion = 'attention', 16, 64)),
-  _found AS MATERIALIZED (
-    SELECT fusion, node_ids, ops, name, saved_bytes, topo_order, row_number() OVER (
-      ORDER BY rank, len(node_ids) * if(fusion = 'attention', 1, -1), topo_order, node_ids) AS precedence
-    FROM _w JOIN _n ON node_id = node_ids[1] WHERE is_whole AND saved_bytes IS DISTINCT FROM 0),
-  _claims AS (
-    SELECT precedence, min(precedence) OVER (PARTITION BY dst) AS winner
-    FROM (SELECT precedence, unnest(node_ids[2:]) AS dst FROM _found))
-SELECT fusion, node_ids, ops, name AS first_name, saved_bytes
-FROM _found ANTI JOIN (FROM _claims WHERE winner < precedence) USING (precedence)
-ORDER BY saved_bytes DESC, topo_order, node_ids;
+    SELECT node_id, kernel_id, memory_bytes::HUGEINT
+    FROM (SELECT unnest(CASE WHEN variant_id IS NULL THEN _fused_now(name) END, recursive := true) FROM _stored)),
+  _kernels AS (
+    SELECT list(node_id ORDER BY topo_order) FILTER (NOT is_folded) AS node_ids,
+           list(op ORDER BY topo_order) FILTER (NOT is_folded) AS ops, list(family) FILTER (NOT is_folded) AS families,
+           arg_min(name, (is_folded, topo_order)) AS first_name, exact_sum(memory_bytes - moved) AS saved_bytes,
+           min(topo_order) AS first_step
+    FROM _nodes_of(model) JOIN _fused USING (node_id) GROUP BY _fused.kernel_id)
+SELECT CASE WHEN coalesce(len(ops), 0) < 2 THEN 'folded constants'
+            WHEN 'attention' IN families OR ('Softmax' IN ops AND 'matmul' IN families) THEN 'attention'
+            WHEN 'convolution' IN families THEN if(ops[-1] = 'Conv' AND 'Pad' IN ops, 'padded convolution', 'convolution epilogue')
+            WHEN 'matmul' IN families THEN if(ops[-1] = 'MatMul' AND 'Transpose' IN ops, 'transposed product', 'product epilogue')
+            WHEN 'reduction' IN families THEN 'normalisation'
+            WHEN 'Gather' IN ops THEN 'lookup epilogue'
+            WHEN 'normalization' IN families THEN if(ops[-1] LIKE '%Normalization', 'residual norm', 'norm epilogue')
+            WHEN list_has_any(ops, ['Transpose', 'Pad', 'Slice', 'Split', 'Concat', 'Expand', 'Tile']) THEN 'rearrangement'
+            ELSE 'element-wise' END AS fusion,
+       coalesce(node_ids, []) AS node_ids, coalesce(ops, []) AS ops, first_name, saved_bytes
+FROM _kernels WHERE saved_bytes IS DISTINCT FROM 0 ORDER BY saved_bytes DESC, first_step;
 
 -- Nodes that repeat an earlier one: the same operator and attributes on the same tensors, or on equal small
 -- constants. Removing them may reveal more.

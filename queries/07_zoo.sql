@@ -25,17 +25,25 @@ ORDER BY model_count DESC, node_count DESC, op_type, domain, opset, dtype, op;
 CREATE OR REPLACE VIEW op_inventory AS FROM op_inventory_of();
 
 -- The chosen models' operators. `missing_op` is NULL for one that is supported, else the entry that would admit it.
-CREATE OR REPLACE MACRO _support(_model, _tag, _variants, _supported, _by_op) AS TABLE
+CREATE OR REPLACE MACRO _support(_model, _tag, _variants, _supported) AS TABLE
 WITH
-  _asked AS MATERIALIZED (
+  _given AS MATERIALIZED (
     SELECT if(parts.dtype = '', entry, parts.name) AS word,
            nullif(coalesce((_dtype_spellings())[lower(parts.dtype)],
                            if(parts.dtype = '', '', error('the entry ' || entry || ' ends in no dtype'))), '') AS only_in
     FROM (SELECT entry, regexp_extract(entry, '^(.*[^:]):([^:]+)$', ['name', 'dtype']) AS parts
           FROM (SELECT unnest(_supported::VARCHAR[]) AS entry))),
+  _strange AS (
+    SELECT word, arg_max(label, (jaro_winkler_similarity(lower(label), lower(word)), label)) AS nearest
+    FROM _given, _labels() WHERE word NOT LIKE '%::*' AND NOT list_contains(_known_labels(), replace(word, 'ai.onnx::', ''))
+    GROUP BY word HAVING NOT bool_or(label = word)),
+  _asked AS MATERIALIZED (
+    SELECT if(nearest IS NULL, word, error(
+      '''' || word || ''' is no operator of any format. Did you mean ''' || nearest || '''?')) AS word, only_in
+    FROM _given LEFT JOIN _strange USING (word)),
   _used AS MATERIALIZED (
     SELECT model_id, op_type, domain, op, dtype, sum(node_count) AS node_count, sum(folded_nodes) AS folded_nodes,
-           bool_or(opset IS NULL) OR domain = 'tflite' AS is_other_format
+           bool_and(family <> 'unknown') AND (bool_or(opset IS NULL) OR list_contains(_other_formats(), domain)) AS is_other_format
     FROM op_totals JOIN _chosen(_model, _tag, _variants) USING (model_id) GROUP BY model_id, op_type, domain, op, dtype),
   _kinds AS (
     SELECT DISTINCT op_type, domain, op, dtype, is_other_format, coalesce(nullif(domain, ''), 'ai.onnx') AS home,
@@ -47,7 +55,8 @@ WITH
            CASE WHEN count(word) = 0 THEN spelled WHEN NOT bool_or(only_in IS NULL OR only_in IS NOT DISTINCT FROM dtype)
                 THEN concat(spelled, ':', dtype) END AS missing_op
     FROM _kinds LEFT JOIN _asked ON word IN (spelled, home || '::*', home || '::' || op_type)
-      OR (_by_op AND word = op AND (is_other_format OR only_in IS NOT NULL))
+      OR (word = op AND (is_other_format OR only_in IS NOT NULL))
+      OR (word = op_type AND list_contains(_other_formats(), domain))
     GROUP BY op_type, domain, op, dtype, is_other_format, spelled)
 SELECT _used.*, missing_op FROM _used JOIN _judged
   ON _judged.op_type = _used.op_type AND _judged.op = _used.op AND _judged.domain IS NOT DISTINCT FROM _used.domain
@@ -55,7 +64,8 @@ SELECT _used.*, missing_op FROM _used JOIN _judged
 
 -- The models that a runtime cannot run, and why: one row for each operator that it lacks.
 -- @arg supported: A list of the op types that it has, as `Conv`, `com.microsoft::Gelu` or `com.microsoft::*`.
---   `Conv:int8` admits one dtype only.
+--   `Conv:int8` admits one dtype only. Another format's operator goes by its own name or by the shared `op`, so
+--   `CONV_2D`, `tflite::CONV_2D` and `Conv` all admit TFLite's convolution.
 -- @arg ignore_folded: true leaves out what a compiler folds away: constants, shape arithmetic, a weight's dequantisation.
 -- @arg tag: Only the models with this tag.
 -- @arg variants: false leaves variants out.
@@ -66,7 +76,7 @@ SELECT _used.*, missing_op FROM _used JOIN _judged
 CREATE OR REPLACE MACRO unsupported_ops(supported, ignore_folded := false, tag := NULL, variants := true) AS TABLE
 WITH _missing AS MATERIALIZED (
   SELECT model_id, missing_op, sum(node_count - if(ignore_folded::BOOLEAN, folded_nodes, 0)) AS node_count
-  FROM _support(NULL, tag, variants, supported, false) WHERE missing_op IS NOT NULL GROUP BY model_id, missing_op)
+  FROM _support(NULL, tag, variants, supported) WHERE missing_op IS NOT NULL GROUP BY model_id, missing_op)
 SELECT model, missing_op, node_count FROM _missing JOIN models USING (model_id) WHERE node_count > 0 ORDER BY model, missing_op;
 
 -- The chains of operators that recur across the models, by the traffic that fusing them would save. Nodes that fold
@@ -99,14 +109,16 @@ SELECT ops, count(*) AS model_count, sum(chains) AS occurrences, sum(_by_model.f
        sum(saved) AS saved_bytes, min(model, 3) AS models
 FROM _by_model JOIN models USING (model_id) GROUP BY ops HAVING occurrences > 1 ORDER BY saved_bytes DESC, occurrences DESC, ops;
 
+CREATE OR REPLACE MACRO _channels_first(_shape, _is_last) AS if(_is_last, [_shape[1], _shape[-1]] || _shape[2:-2], _shape);
+
 -- The view `conv_shapes`, for some of the models.
 -- @arg model: One model's name; by default, all.
 -- @arg tag: Only the models with this tag.
 -- @arg variants: false leaves variants out.
 -- @column op: Conv or ConvTranspose.
 -- @column dtype: The type that it computes in.
--- @column input_shape: Its input.
--- @column filter_shape: Its filters.
+-- @column input_shape: Its input, with the channels first whatever the format.
+-- @column filter_shape: Its filters in ONNX's order: outputs, inputs of a group, then the kernel.
 -- @column output_shape: Its output, which also tells the padding.
 -- @column strides: Its strides.
 -- @column dilations: Its dilations.
@@ -119,16 +131,23 @@ CREATE OR REPLACE MACRO conv_shapes_of(model := NULL, tag := NULL, variants := t
 WITH
   _picked AS MATERIALIZED (FROM _chosen(model, tag, variants)),
   _calls AS (
-  SELECT op, dtype, input_shapes[1] AS input_shape,
-         input_shapes[if(costed_as LIKE '%QLinearConv', 4, 2)] AS filter_shape, output_shapes[1] AS output_shape,
-         attributes::VARCHAR AS settings, model_id, sum(macs) AS macs, count(*) AS node_count
-  FROM nodes JOIN _picked USING (model_id) WHERE op IN ('Conv', 'ConvTranspose') AND macs > 0 GROUP BY ALL)
-SELECT op, dtype, input_shape, filter_shape, output_shape,
-       coalesce(try_cast(settings->'strides' AS BIGINT[]), repeat([1], len(filter_shape) - 2)) AS strides,
-       coalesce(try_cast(settings->'dilations' AS BIGINT[]), repeat([1], len(filter_shape) - 2)) AS dilations,
-       coalesce(try_cast(settings->'group' AS BIGINT), 1) AS group_count,
-       sum(macs) AS macs, sum(node_count) AS node_count, count(DISTINCT model_id) AS model_count
-FROM _calls GROUP BY ALL ORDER BY macs DESC, 1, 2, 3, 4, 5, 6, 7, 8;
+    SELECT op, dtype, input_shapes[1] AS data, input_shapes[if(costed_as LIKE '%QLinearConv', 4, 2)] AS filters,
+           output_shapes[1] AS result, (attributes->>'channels_last') = '1' OR costed_as LIKE '%Nhwc%' AS is_last,
+           -- A model that an earlier release stored has no canonical attributes until it is costed again.
+           coalesce(canonical_attributes, attributes)::VARCHAR AS settings, model_id, sum(macs) AS macs, count(*) AS node_count
+    FROM nodes JOIN _picked USING (model_id) WHERE op IN ('Conv', 'ConvTranspose') AND macs > 0 GROUP BY ALL),
+  _read AS (
+    SELECT *, coalesce(try_cast(settings->'group' AS BIGINT), 1) AS group_count,
+           try_cast(settings->'in_channels' AS BIGINT) AS inputs, try_cast(settings->'out_channels' AS BIGINT) AS outputs
+    FROM _calls)
+SELECT op, dtype, _channels_first(data, is_last) AS input_shape,
+       if(outputs IS NULL, filters, if(op = 'Conv', [outputs, inputs // group_count], [inputs, outputs // group_count])
+          || try_cast(settings->'kernel_shape' AS BIGINT[])) AS filter_shape,
+       _channels_first(result, is_last) AS output_shape,
+       coalesce(try_cast(settings->'strides' AS BIGINT[]), repeat([1], len(filters) - 2)) AS strides,
+       coalesce(try_cast(settings->'dilations' AS BIGINT[]), repeat([1], len(filters) - 2)) AS dilations,
+       group_count, sum(macs) AS macs, sum(node_count) AS node_count, count(DISTINCT model_id) AS model_count
+FROM _read GROUP BY ALL ORDER BY macs DESC, 1, 2, 3, 4, 5, 6, 7, 8;
 
 -- The distinct convolutions of all models, ranked by MACs: what a kernel author should tune first.
 -- @columns conv_shapes_of

@@ -4,20 +4,31 @@
 CREATE OR REPLACE MACRO _staged(_model, _tag, _variants, _supported) AS TABLE
 WITH RECURSIVE
   _models AS MATERIALIZED (FROM _chosen(_model, _tag, _variants)),
-  _judged AS MATERIALIZED (FROM _support(_model, _tag, _variants, _supported, true)),
-  _n AS MATERIALIZED (
-    SELECT (_node.model_id::BIGINT << 32) + node_id AS key, _node.model_id, node_id, topo_order, flops, missing_op,
-           CASE WHEN NOT is_folded THEN (missing_op IS NOT NULL)::INT END AS side
+  _judged AS MATERIALIZED (FROM _support(_model, _tag, _variants, _supported)),
+  _own AS NOT MATERIALIZED (
+    SELECT _node.model_id, node_id, kernel_id, topo_order, macs, flops, memory_bytes, missing_op, is_folded
     FROM (FROM nodes JOIN _models USING (model_id)) _node JOIN _judged
       ON _judged.model_id = _node.model_id AND _judged.op_type = _node.op_type AND _judged.op = _node.op
       AND _judged.domain IS NOT DISTINCT FROM _node.domain AND _judged.dtype IS NOT DISTINCT FROM _node.dtype),
+  -- A kernel goes as a whole, where its costliest node does.
+  _leaders AS (
+    SELECT model_id, kernel_id, _leading({'id': node_id, 'missing': missing_op}, macs, flops, memory_bytes, node_id) AS leader
+    FROM _own WHERE kernel_id IS NOT NULL AND NOT is_folded GROUP BY model_id, kernel_id),
+  _n AS MATERIALIZED (
+    SELECT (_own.model_id::BIGINT << 32) + coalesce(leader.id, node_id) AS key, _own.model_id, node_id, topo_order, flops,
+           if(leader IS NULL, _own.missing_op, leader.missing) AS missing_op,
+           CASE WHEN is_folded THEN NULL WHEN if(leader IS NULL, _own.missing_op, leader.missing) IS NULL THEN 0 ELSE 1 END AS side
+    FROM _own LEFT JOIN _leaders ON _leaders.model_id = _own.model_id AND _leaders.kernel_id = if(is_folded, NULL, _own.kernel_id)),
+  _keys AS MATERIALIZED (SELECT (model_id::BIGINT << 32) + node_id AS own_key, key, side FROM _n),
   _e AS MATERIALIZED (
     SELECT src, dst, side, count(*) OVER (PARTITION BY dst) AS need
-    FROM (SELECT DISTINCT (model_id::BIGINT << 32) + src_node_id AS src, (model_id::BIGINT << 32) + dst_node_id AS dst
-          FROM edges JOIN _models USING (model_id) WHERE src_node_id IS NOT NULL)
-    JOIN _n ON key = dst),
+    FROM (SELECT DISTINCT _from.key AS src, _to.key AS dst, _to.side
+          FROM (FROM edges JOIN _models USING (model_id)) _edge
+          JOIN _keys _from ON _from.own_key = (model_id::BIGINT << 32) + src_node_id
+          JOIN _keys _to ON _to.own_key = (model_id::BIGINT << 32) + dst_node_id WHERE _from.key <> _to.key)),
   _w(key, even, odd, seen, need) USING KEY (key, max(even), max(odd), sum(seen)) AS (
-    SELECT key, coalesce(side, 0), coalesce(2 - side, 1), 0, 0::BIGINT FROM _n ANTI JOIN _e ON key = dst
+    SELECT key, coalesce(side, 0), coalesce(2 - side, 1), 0, 0::BIGINT
+    FROM (FROM _keys WHERE own_key = key) ANTI JOIN _e ON key = dst
     UNION
     SELECT dst, even + coalesce((even + side) % 2, 0), odd + coalesce((odd + side) % 2, 0), 1, _e.need
     FROM _w JOIN _e ON src = key WHERE _w.seen = _w.need),
@@ -32,9 +43,9 @@ FROM _n JOIN _w USING (key) LEFT JOIN _spans USING (model_id);
 
 -- A model split between an accelerator and the host. The islands run one after another, and are as few as can be.
 -- Constants, shape arithmetic and a weight's dequantisation fold away, so they need no support.
+-- In a fused or a QDQ model, a kernel goes as a whole where its costliest node does.
 -- @arg model: The model's name.
--- @arg supported: A list of the accelerator's operators, as for `unsupported_ops`. An entry with a dtype, and any
---   entry for a model that is not ONNX, also matches the shared `op`.
+-- @arg supported: A list of the accelerator's operators, as for `unsupported_ops`.
 -- @column island: Its place in the order, from 0.
 -- @column is_supported: It runs on the accelerator.
 -- @column node_ids: Its nodes, in order. One that folds away stands in the first island that could hold it.

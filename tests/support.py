@@ -11,6 +11,7 @@ from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
 from graphstore.formats import read_graph
 from graphstore.formats.source import LocalFile, ReadOptions
+from graphstore.rewrites import Deriver, Recipe
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -76,3 +77,8 @@ def contents_of(store):
     tables |= dict.fromkeys(["nodes", "tensors", "edges"], "*")
     with store.snapshot():
         return {t: sorted(map(repr, store.sql(f"SELECT {columns} FROM {t}"))) for t, columns in tables.items()}
+
+
+def derived(graph, recipe, dims=None):
+    """The analysis of a variant. `recipe` is the text of its flags."""
+    return Deriver(graph).variant(Recipe.from_text(recipe), Sizes(dims or {}))

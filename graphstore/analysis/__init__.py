@@ -1,9 +1,7 @@
 """From a graph to its order, shapes and costs."""
 
-from dataclasses import replace
-
 from graphstore.analysis.cost import cost_graph
-from graphstore.analysis.deployment import as_deployed, as_written, is_deployed
+from graphstore.analysis.integer_kernels import with_integer_kernels
 from graphstore.analysis.results import Analysis, Sizes
 from graphstore.analysis.shapes import infer_shapes
 from graphstore.analysis.structure import Structure
@@ -14,15 +12,14 @@ from graphstore.ops.custom import load_installed_rules
 
 def analyse(graph: Graph, sizes: Sizes, earlier: Analysis | None = None) -> Analysis:
     """If `earlier` is of the same unchanged graph, what does not depend on sizes is taken from it, and shared."""
+    analysis = analyse_as_it_stands(graph, sizes, earlier)
+    grouped = with_integer_kernels(analysis)
+    return analyse_as_it_stands(grouped, sizes) if grouped else analysis
+
+
+def analyse_as_it_stands(graph: Graph, sizes: Sizes, earlier: Analysis | None = None) -> Analysis:
+    """With the kernels that the graph has, and no others."""
     load_installed_rules()
     structure = earlier.structure if earlier and earlier.structure.describes(graph) else Structure(graph)
-    if written := structure.once(_written):
-        source = replace(graph, nodes=written.nodes, tensors=written.tensors)
-        shapes = as_deployed(graph, structure.topology, infer_shapes(source, structure, sizes))
-    else:
-        shapes = infer_shapes(graph, structure, sizes)
+    shapes = infer_shapes(graph, structure, sizes)
     return Analysis(graph, structure.topology, shapes, cost_graph(structure, shapes), COST_VERSION, structure)
-
-
-def _written(structure: Structure) -> Graph | None:
-    return as_written(structure.graph) if is_deployed(structure.graph) else None

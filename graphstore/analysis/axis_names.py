@@ -16,7 +16,7 @@ _MAX_NODES_FOLLOWED = 1_000
 
 
 def has_readers(graph: Graph) -> bool:
-    return any(traits_of(operator).axis_names for operator in {node.costed_as for node in graph.nodes})
+    return any(traits_of(operator).inference.axis_names for operator in {node.costed_as for node in graph.nodes})
 
 
 def axis_names(graph: Graph, input_id: int) -> dict[int, str | None]:
@@ -49,10 +49,10 @@ def _at_first_reader(graph: Graph, input_id: int, shape: Shape) -> tuple[Sequenc
 
     for node in [node for node in graph.nodes if node.inputs and not node.bodies][:_MAX_NODES_FOLLOWED]:
         rule, inputs = traits_of(node.costed_as), tuple(None if t is None else spec(t) for t in node.inputs)
-        if rule.axis_names and node.inputs[0] in reached:
+        if rule.inference.axis_names and node.inputs[0] in reached:
             op = Op(node.costed_as, node.attributes, inputs, ())
             try:
-                if names := rule.axis_names(op):
+                if names := rule.inference.axis_names(op):
                     return names, op.input(0).axes
             except (UnknownError, *MALFORMED):
                 pass
@@ -60,6 +60,6 @@ def _at_first_reader(graph: Graph, input_id: int, shape: Shape) -> tuple[Sequenc
             wanted = tuple(t is not None for t in node.outputs)
             results = infer_node(node.costed_as, node.opset, node.attributes, inputs, wanted).op.outputs
             specs |= {t: result for t, result in zip(node.outputs, results) if t is not None and result}
-            if not rule.reads_only_shape and not reached.isdisjoint(node.inputs):
+            if not rule.traits.reads_only_shape and not reached.isdisjoint(node.inputs):
                 reached.update(t for t in node.outputs if t is not None)
     return (), ()

@@ -285,7 +285,7 @@ class Binder:
                 self._chosen.pop(name, None)
             else:
                 resized.append(tensor.name)
-        if resized and _states_shapes(self._graph):
+        if resized and self._graph.specialised_dims is None and _states_shapes(self._graph):
             raise self.refusal(resized[0], "this model states its shapes, so they cannot be worked out for other sizes")
         return resized
 
@@ -348,7 +348,7 @@ def _standard_axes(shape: tuple[Dim, ...]) -> dict[int, str]:
 
 
 def _states_shapes(graph: Graph) -> bool:
-    return any(node.opset is None and not traits_of(node.costed_as).is_source for node in graph.nodes)
+    return any(node.opset is None and not traits_of(node.costed_as).traits.is_source for node in graph.nodes)
 
 
 def _told_apart(standards: dict[str, str | None], examples: dict[str, int]) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Shapes through `If`, `Loop`, `Scan` and their kin, and how often each node of a body runs."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from graphstore.ir.spec import UNKNOWN, Spec, common_spec, sequence_of, spec_of,
 from graphstore.limits import MAX_LOOP_STEPS, MAX_RANK
 from graphstore.ops.evaluation import estimate
 from graphstore.ops.registry import Op, UnknownError
+from graphstore.ops.training import REPEAT_NODE
 
 if TYPE_CHECKING:
     from graphstore.analysis.shapes import Walk
@@ -170,6 +172,13 @@ def _loop(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome([*(carried if trips == 0 else state), *scans], runs, cause if trips is None else varying)
 
 
+def _repeat(walk: "Walk", node_id: int, op: Op) -> Outcome:
+    """Its results are those of the last trip."""
+    cause = Cause(f"{walk.graph.nodes[node_id].label} has a body of unknown size")
+    results, runs = walk.run_body(node_id, "body", [], cause)
+    return Outcome(results, _repeated(runs, max(operator.index(op.attribute("trips")), 0)), cause)
+
+
 def _same_size(first: Spec, second: Spec) -> bool:
     return (first.shape, first.elements) == (second.shape, second.elements)
 
@@ -286,6 +295,7 @@ def _flex_attention(walk: "Walk", node_id: int, op: Op) -> Outcome:
 
 _HANDLERS: dict[str, Callable[["Walk", int, Op], Outcome]] = {
     "If": _branch,
+    REPEAT_NODE: _repeat,
     "Loop": _loop,
     "tflite::WHILE": _while,
     "graphstore::While": _while,

@@ -8,20 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from graphstore.analysis.kernels import Dataflow, is_fused, kernel_costs, kernel_lifetimes
+from graphstore.analysis.arena import widened_bytes
+from graphstore.analysis.entry_points import by_entry_point
+from graphstore.analysis.kernels import Dataflow, KernelMemory, is_fused, kernel_costs
 from graphstore.analysis.kv_cache import find_cache
-from graphstore.analysis.memory import assign_buffers, lifetimes_of, peak_activation_bytes
+from graphstore.analysis.memory import assign_buffers, lifetimes_of, live_bytes
 from graphstore.analysis.results import Costs, Shapes
 from graphstore.analysis.roles import assign_roles
 from graphstore.analysis.structure import NO_ID, Structure
-from graphstore.ir.graph import Graph, Role
+from graphstore.ir.graph import TRAINED, Graph, Role
 from graphstore.ir.topology import Scope, Topology
 from graphstore.metrics import exact_sum
 from graphstore.ops.evaluation import estimate
 from graphstore.ops.registry import NodeCost, Op
 
 _STORED_ROLES = ("weight", "quantization", "table")
-_COUNTS = ("macs", "flops", "bytes_read", "bytes_written")
+_COUNTS = ("macs", "flops", "bytes_read", "bytes_written", "link_bytes")
 _counts_of = attrgetter(*_COUNTS)
 
 
@@ -29,7 +31,7 @@ def cost_graph(structure: Structure, shapes: Shapes) -> Costs:
     graph, topology = structure.graph, structure.topology
     counts, costs = structure.once(_counts), node_costs(graph, topology, shapes)
     found = assign_roles(structure, shapes)
-    cache, cache_after = find_cache(graph, topology, shapes)
+    cache, cache_after = find_cache(structure, shapes, found.is_folded)
     roles, specs = list(found.roles) if cache else found.roles, shapes.specs
     for tensor_id in cache:
         if not graph.tensors[tensor_id].is_stored:
@@ -39,17 +41,19 @@ def cost_graph(structure: Structure, shapes: Shapes) -> Costs:
     memory_key = roles if len(topology.scopes) == 1 and not topology.implicit_reads else object()
     buffers = structure.once(assign_buffers, shapes, roles, costs, key=memory_key)
     if is_fused(graph):
-        flow, buffers = structure.once(_dataflow, found.is_folded), list(buffers)
-        kernel_costs(graph, topology, shapes, flow, costs)
-        lifetimes = kernel_lifetimes(graph, topology, shapes, flow, costs, roles, buffers)
+        flow = structure.once(Dataflow, found.is_folded, specs)
+        kernel_costs(structure, shapes, flow, roles, costs)
+        buffers, lifetimes = structure.once(KernelMemory, flow, buffers, key=memory_key).at(specs, roles)
     else:
         lifetimes = structure.once(lifetimes_of, buffers, key=memory_key)
-    peak = peak_activation_bytes(shapes, lifetimes)
+    live = live_bytes(shapes, lifetimes)
+    peak = None if live is None else int(live.max())
 
     held = structure.once(_held, roles, key=roles)
     params = exact_sum([*(found.tensor_params[t] for t in held["weight"]), found.attribute_params])
     weight_bytes = exact_sum([found.attribute_bytes, *(specs[t].bytes for role in _STORED_ROLES for t in held[role])])
     buffer_bytes = exact_sum(specs[tensor_id].bytes for tensor_id in held["buffer"])
+    trained = trained_weights(graph) if graph.nodes and graph.nodes[-1].phase != "forward" else []
     layers = [n for n in structure.once(_contractions) if costs[n].macs != 0 and not found.is_constant[n]]
     totals = counts | _arithmetic(Counter(costs))
     totals |= {
@@ -58,9 +62,12 @@ def cost_graph(structure: Structure, shapes: Shapes) -> Costs:
         "active_params": None if params is None or found.skipped_params is None else params - found.skipped_params,
         "weight_bytes": weight_bytes,
         "peak_activation_bytes": peak,
-        "kv_cache_bytes": exact_sum(specs[tensor_id].bytes for tensor_id in cache_after),
+        "kv_cache_bytes": _cache_bytes(graph, shapes, cache_after),
         "flash_bytes": _file_bytes(graph),
-        "footprint_bytes": exact_sum([weight_bytes, buffer_bytes, peak]),
+        "footprint_bytes": exact_sum(
+            [weight_bytes, buffer_bytes, widened_bytes(graph, specs, found.is_constant), peak]
+        ),
+        "trainable_params": exact_sum(found.tensor_params[t] for t in trained) if trained else None,
     }
     if any(costs[node_id].executions != 0 for node_id in shapes.failures):
         # What cannot run at these sizes has no memory at them either.
@@ -81,14 +88,21 @@ def cost_graph(structure: Structure, shapes: Shapes) -> Costs:
     )
 
 
+def _cache_bytes(graph: Graph, shapes: Shapes, cache: set[int]) -> int | None:
+    """A model's signatures share one cache."""
+    sizes = [exact_sum(shapes.specs[t].bytes for t in group) for group in by_entry_point(graph, cache).values()]
+    return None if None in sizes else max(filter(None, sizes), default=0)
+
+
 def _file_bytes(graph: Graph) -> int | None:
     """A JSON graph's metadata is the user's own text, so it may hold anything."""
     size = graph.metadata.get("file_bytes")
     return size if type(size) is int and size >= 0 and graph.recipe is None else None
 
 
-def _dataflow(structure: Structure, is_folded: list[bool]) -> Dataflow:
-    return Dataflow(structure.graph, structure.topology, is_folded)
+def trained_weights(graph: Graph) -> list[int]:
+    """In the order of their gradients among a backward pass's outputs."""
+    return [t for t, tensor in enumerate(graph.tensors) if tensor.metadata and tensor.metadata.get(TRAINED) is True]
 
 
 def _held(structure: Structure, roles: list[Role]) -> dict[str, list[int]]:
@@ -102,7 +116,7 @@ def _held(structure: Structure, roles: list[Role]) -> dict[str, list[int]]:
 def _arithmetic(counts: Counter[NodeCost]) -> dict[str, Any]:
     macs, flops, read, written, sent = (
         [None if each is None else each * n for each, n in zip(map(attrgetter(name), counts), counts.values())]
-        for name in (*_COUNTS, "link_bytes")
+        for name in _COUNTS
     )
     return {
         "macs": exact_sum(macs),
@@ -163,7 +177,7 @@ def _layer_depth(structure: Structure, layers: list[int], is_constant: list[bool
             if depth > deepest:
                 deepest = depth
         # A shape is known before its tensor is computed.
-        if not rules[node_id].reads_only_shape:
+        if not rules[node_id].traits.reads_only_shape:
             for output in nodes[node_id].outputs:
                 if output is not None:
                     by_tensor[output] = depth

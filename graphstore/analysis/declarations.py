@@ -3,13 +3,13 @@
 from graphstore.ir.dims import size_of
 from graphstore.ir.dtypes import NUMPY_DTYPES
 from graphstore.ir.graph import Graph, Tensor
-from graphstore.ir.spec import UNKNOWN, Shape, Spec, spec_from_bytes, spec_of
+from graphstore.ir.spec import UNKNOWN, Shape, Spec, spec_from_bytes, spec_of, with_bytes
 
 
 def stored_spec(tensor: Tensor, spec: Spec) -> Spec:
     """`spec` is the declared one, to which this adds the tensor's own bytes or value."""
     if tensor.stored_bytes is not None:
-        return Spec(spec.dtype, spec.shape, spec.elements, tensor.stored_bytes)
+        return with_bytes(spec, tensor.stored_bytes)
     if tensor.value is not None and len(tensor.value) == spec.bytes and spec.dtype in NUMPY_DTYPES:
         return spec_from_bytes(spec.dtype, spec.shape, tensor.value)
     return spec

@@ -63,7 +63,7 @@ def structure_digest(analysis: Analysis) -> str:
         node = nodes[node_id]
         only = node.outputs[0] if len(node.outputs) == 1 else None
         # The attributes of a source node hold only its name or its data.
-        is_source = rules[node_id].is_source
+        is_source = rules[node_id].traits.is_source
         if is_source and only is not None and not node.inputs and not node.bodies:
             node_hash = _of_source(node.costed_as, node.branch, declared(only))
         else:

@@ -1,179 +1,287 @@
-"""The traffic and memory of a fused graph. A tensor inside a kernel takes neither."""
+"""The traffic and memory of a graph that runs as kernels. A tensor inside a kernel takes neither."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
+
+from graphstore.analysis.memory import lifetimes_of
 from graphstore.analysis.results import Lifetimes, Shapes
-from graphstore.analysis.structure import ids_of
-from graphstore.fusions import kind_of
-from graphstore.ir.graph import VIEW, Graph, Role
-from graphstore.ir.topology import Topology
+from graphstore.analysis.structure import NO_ID, Structure, ids_of
+from graphstore.ir.graph import Graph, Role
+from graphstore.ir.spec import Spec, spec_of, with_bytes
 from graphstore.metrics import exact_sum
-from graphstore.ops.evaluation import slot_traffic
-from graphstore.ops.registry import NodeCost, traits_of
+from graphstore.ops.evaluation import estimate, shared_op, slot_traffic
+from graphstore.ops.registry import NodeCost, Op, is_view
 
 _IN_PLACE_KINDS = ("map", "quantize")
 
 
 class Dataflow:
-    """Which nodes do work at run time, and what passes between them once views are seen through."""
+    """Which nodes do work at run time, and what passes between them once views are seen through.
 
-    def __init__(self, graph: Graph, topology: Topology, is_folded: list[bool]) -> None:
+    A kernel converts its operands as it reads them, so a dequantised tensor is a view of its integers.
+    """
+
+    def __init__(self, structure: Structure, is_folded: list[bool], specs: Sequence[Spec]) -> None:
+        graph = structure.graph
+        self._structure, self._specs = structure, specs
         # In order: the nodes that are neither folded nor views.
         self.working: list[int] = []
         # By tensor id: the tensor that it is a view of, or itself.
         self.roots = roots = list(range(len(graph.tensors)))
-        self.fixed = fixed = {t for t, tensor in enumerate(graph.tensors) if tensor.is_stored}
+        self.fixed = set(structure.stored)
         self.readers: dict[int, list[int]] = defaultdict(list)
-        for node_id in topology.order:
-            node, reads = graph.nodes[node_id], topology.reads[node_id]
-            rule = traits_of(node.costed_as)
+        self.dequantized: set[int] = set()
+        # In order: the folded nodes that widen stored data, or pass on what was widened.
+        self.widening: list[int] = []
+        self._widened: set[int | None] = set()
+        for node_id in structure.topology.order:
+            node, rule = graph.nodes[node_id], structure.rules[node_id]
+            source = node.inputs[0] if node.inputs else None
+            results = [t for t in node.outputs if t is not None]
             if is_folded[node_id]:
-                fixed.update(t for t in node.outputs if t is not None)
-            elif rule.is_source:
-                pass
-            elif (rule.is_view or VIEW in node.attributes) and node.inputs and node.inputs[0] is not None:
-                for output in node.outputs:
-                    if output is not None:
-                        roots[output] = roots[node.inputs[0]]
-            else:
+                self.fixed.update(results)
+                if (
+                    rule.traits.carries_weight
+                    and (rule.traits.is_cast or rule.traits.dequantizes or source in self._widened)
+                    and results
+                ):
+                    self.widening.append(node_id)
+                    self._widened.add(results[0])
+            elif source is not None and (is_view(node) or self._is_conversion_on_read(node_id, source, results)):
+                for tensor_id in results:
+                    roots[tensor_id] = roots[source]
+                if rule.traits.dequantizes or (source in self.dequantized and not rule.traits.quantizes):
+                    self.dequantized.update(results)
+            elif not rule.traits.is_source:
                 self.working.append(node_id)
-                for root in {roots[t] for t in reads}:
+                for root in {roots[t] for t in structure.topology.reads[node_id]}:
                     self.readers[root].append(node_id)
         self.results = {roots[t] for t in graph.outputs}
+
+    def _is_conversion_on_read(self, node_id: int, source: int, results: list[int]) -> bool:
+        structure, specs, rule = self._structure, self._specs, self._structure.rules[node_id]
+        if len(results) != 1 or not (rule.traits.quantizes or rule.traits.dequantizes):
+            return False
+        if rule.traits.quantizes:  # only reshaped since it was dequantised
+            return source in self.dequantized and specs[self.roots[source]].dtype == specs[results[0]].dtype
+        shown = list(results)
+        for tensor_id in shown:
+            for reader in structure.readers[tensor_id]:
+                node = structure.graph.nodes[reader]
+                if node.bodies or (not structure.rules[reader].traits.is_pure and not structure.rules[reader].layers):
+                    return False
+                shown += [t for t in node.outputs if t is not None] if is_view(node) else []
+        return not rule.weights.unpacked and set(shown).isdisjoint(structure.graph.outputs)
+
+    def as_stored(self, specs: Sequence[Spec], roles: list[Role]) -> dict[int | None, Spec]:
+        """The tensors that kernels read in a narrower type than the graph gives them."""
+        stored: dict[int | None, Spec] = {
+            t: spec_of(specs[self.roots[t]].dtype, specs[t].shape) for t in self.dequantized
+        }
+        for node in map(self._structure.graph.nodes.__getitem__, self.widening):
+            source, result = node.inputs[0], node.outputs[0]
+            if source is None or result is None or not (roles[source] == "weight" or source in stored):
+                continue
+            held, wide = stored.get(source, specs[source]), specs[result]
+            scales = [specs[t].bytes or 0 for t in node.inputs[1:] if t is not None and roles[t] == "quantization"]
+            if 0 < (size := (held.bytes or 0) + sum(scales)) < (wide.bytes or 0):
+                stored[result] = with_bytes(spec_of(held.dtype, wide.shape), size)
+        return stored
+
+    def buffers(self, buffers: list[int | None]) -> list[int | None]:
+        """What is folded takes no memory, and a view lies in its root."""
+        return [None if t in self.fixed else buffers[root] for t, root in enumerate(self.roots)]
 
 
 def is_fused(graph: Graph) -> bool:
     return bool(graph.nodes) and graph.nodes[0].kernel is not None
 
 
-def kernel_costs(graph: Graph, topology: Topology, shapes: Shapes, flow: Dataflow, costs: list[NodeCost]) -> None:
+def number_kernels(structure: Structure, working_steps: Mapping[int, int]) -> list[int]:
+    """Each node's kernel, from the step at which each working node runs. Any other goes with its first reader."""
+    nodes, topology, steps = structure.graph.nodes, structure.topology, dict(working_steps)
+    in_scope = defaultdict(list)
+    for step in sorted(set(steps.values())):
+        node = nodes[topology.order[step]]
+        in_scope[node.parent, node.branch].append(step)
+    # The earliest that each node could run, for one that nothing reads.
+    ready: dict[int | None, int] = {None: -1}
+    for node_id in topology.order:
+        if node_id in steps:
+            ready[node_id] = steps[node_id]
+        else:
+            ready[node_id] = max([ready[topology.producers[t]] for t in topology.reads[node_id]], default=-1)
+    wanted: dict[int | None, int] = {}
+    for own_step, node_id in reversed(list(enumerate(topology.order))):
+        if node_id not in steps:
+            node = nodes[node_id]
+            kernels = in_scope[node.parent, node.branch]
+            due = min([wanted[t] for t in node.outputs if t in wanted], default=None)
+            place = bisect_left(kernels, ready[node_id]) if due is None else bisect_right(kernels, due) - 1
+            fits = 0 <= place < len(kernels) and kernels[place] >= ready[node_id]
+            # Where no kernel of its own body lies between its inputs and its readers, it makes one.
+            steps[node_id] = kernels[place] if fits else own_step
+        for tensor_id in topology.reads[node_id]:
+            wanted[tensor_id] = min(wanted.get(tensor_id, steps[node_id]), steps[node_id])
+    numbers = {step: number for number, step in enumerate(sorted(set(steps.values())))}
+    return [numbers[steps[node_id]] for node_id in range(len(nodes))]
+
+
+def kernel_costs(
+    structure: Structure, shapes: Shapes, flow: Dataflow, roles: list[Role], costs: list[NodeCost]
+) -> None:
     """Leaves each node the bytes that it moves in or out of its kernel."""
-    nodes, roots = graph.nodes, flow.roots
-    working = set(flow.working)
+    working, traffic = set(flow.working), _Traffic(structure, shapes, flow, roles)
     for node_id, cost in enumerate(costs):
         if node_id not in working and node_id not in shapes.failures:
-            costs[node_id] = _with_traffic(cost, 0, 0)
-    # What a kernel has read of a tensor so far, for its nodes share one read.
-    fetched: dict[tuple[int | None, int], int] = {}
+            costs[node_id] = _with_traffic(cost, 0, 0, cost.dtype)
+    for node_id in flow.working:
+        cost = costs[node_id]
+        is_known = cost.executions and cost.family != "unknown" and node_id not in shapes.failures
+        if is_known:
+            costs[node_id] = traffic.cost_of(node_id, cost)
 
-    def read(node_id: int, tensor_id: int | None, size: int | None) -> int | None:
+
+class _Traffic:
+    def __init__(self, structure: Structure, shapes: Shapes, flow: Dataflow, roles: list[Role]) -> None:
+        self.nodes, self.producers = structure.graph.nodes, structure.topology.producers
+        self.shapes, self.flow, self.stored = shapes, flow, flow.as_stored(shapes.specs, roles)
+        self.quantizing = {self.nodes[n].kernel for n in structure.nodes_that(lambda rule: rule.traits.quantizes)}
+        # What a kernel has read of a tensor so far, for its nodes share one read.
+        self.fetched: dict[tuple[int | None, int], int] = {}
+
+    def cost_of(self, node_id: int, cost: NodeCost) -> NodeCost:
+        node, op = self.nodes[node_id], self.as_read(node_id, self.shapes.ops[node_id])
+        reads, writes = slot_traffic(op)
+        moved = (
+            [self.read(node.kernel, t, size) for t, size in zip((*node.inputs, None), reads)],
+            [self.written(node.kernel, t, size) for t, size in zip(node.outputs, writes)],
+        )
+        if isinstance(runs := self.shapes.runs.get(node_id), dict):
+            moved = self.over_trips(node_id, runs, moved[0], 0), self.over_trips(node_id, runs, moved[1], 1)
+        dtype = cost.dtype
+        if op is not self.shapes.ops[node_id]:
+            integers = [self.stored[t].dtype for t in node.inputs if t in self.flow.dequantized]
+            dtype = (
+                estimate(op).dtype if cost.macs or not integers or node.kernel not in self.quantizing else integers[0]
+            )
+        return _with_traffic(cost, exact_sum(moved[0]), exact_sum(moved[1]), dtype)
+
+    def as_read(self, node_id: int, op: Op) -> Op:
+        slots = self.nodes[node_id].inputs
+        if not self.stored or self.stored.keys().isdisjoint(slots):
+            return op
+        inputs = tuple([self.stored.get(t, spec) for t, spec in zip(slots, op.inputs)])
+        return shared_op(op.costed_as, op.attributes, inputs, op.outputs)
+
+    def over_trips(self, node_id: int, runs: dict[Op, int], moved: list[int | None], side: int) -> list[int | None]:
+        """Trips may differ in size, so a slot counts wholly or not at all."""
+        slots = [slot for slot, size in enumerate(moved) if size != 0]
+        sizes = [(slot_traffic(self.as_read(node_id, op))[side][slot], n) for op, n in runs.items() for slot in slots]
+        return [None if size is None else size * trips for size, trips in sizes]
+
+    def read(self, kernel: int | None, tensor_id: int | None, size: int | None) -> int | None:
         if tensor_id is None:
             return size
-        kernel, root = nodes[node_id].kernel, roots[tensor_id]
-        if (producer := topology.producers[root]) in working and nodes[producer].kernel == kernel:
+        root = self.flow.roots[tensor_id]
+        producer = self.producers[root]
+        if (
+            producer is not None
+            and root not in self.flow.fixed
+            and self.nodes[producer].kernel == kernel
+            and self.nodes[producer].inputs
+        ):
             return 0
         if size is None:
             return None
-        before = fetched.get((kernel, root), 0)
-        fetched[kernel, root] = after = max(before, size, min(before + size, shapes.specs[root].bytes or 0))
+        before, whole = self.fetched.get((kernel, root), 0), self.stored.get(root, self.shapes.specs[root]).bytes
+        self.fetched[kernel, root] = after = max(before, size, min(before + size, whole or 0))
         return after - before
 
-    def written(node_id: int, tensor_id: int | None, size: int | None) -> int | None:
-        readers = flow.readers.get(tensor_id)  # type: ignore[arg-type]
-        is_inside = readers and all(nodes[reader].kernel == nodes[node_id].kernel for reader in readers)
-        return 0 if is_inside and tensor_id not in flow.results else size
-
-    for node_id in flow.working:
-        node, cost = nodes[node_id], costs[node_id]
-        runs = shapes.runs.get(node_id, {shapes.ops[node_id]: 1})
-        if isinstance(runs, str) or not cost.executions or node_id in shapes.failures or cost.family == "unknown":
-            continue
-        reads, writes = slot_traffic(shapes.ops[node_id])
-        kept_reads = [read(node_id, t, size) for t, size in zip([*node.inputs, None], reads)]
-        kept_writes = [written(node_id, t, size) for t, size in zip(node.outputs, writes)]
-        if node_id in shapes.runs:  # its trips may differ in size, so a slot counts wholly or not at all
-            kept_reads, kept_writes = (
-                [
-                    _times(slot_traffic(op)[side][slot], n)
-                    for op, n in runs.items()
-                    for slot, k in enumerate(kept)
-                    if k != 0
-                ]
-                for side, kept in enumerate((kept_reads, kept_writes))
-            )
-        costs[node_id] = _with_traffic(cost, exact_sum(kept_reads), exact_sum(kept_writes))
-
-
-def _times(size: int | None, count: int) -> int | None:
-    return None if size is None else size * count
+    def written(self, kernel: int | None, tensor_id: int | None, size: int | None) -> int | None:
+        readers = () if tensor_id is None else self.flow.readers.get(tensor_id, ())
+        is_inside = readers and all(self.nodes[reader].kernel == kernel for reader in readers)
+        return 0 if is_inside and tensor_id not in self.flow.results else size
 
 
 @lru_cache(maxsize=16_384)
-def _with_traffic(cost: NodeCost, read: int | None, written: int | None) -> NodeCost:
-    is_known = None not in (cost.macs, cost.flops, read, written)
-    return replace(
-        cost, bytes_read=read, bytes_written=written, unknown_reason=None if is_known else cost.unknown_reason
-    )
+def _with_traffic(cost: NodeCost, read: int | None, written: int | None, dtype: str | None) -> NodeCost:
+    reason = cost.unknown_reason if None in (cost.macs, cost.flops, read, written) else None
+    return replace(cost, bytes_read=read, bytes_written=written, dtype=dtype, unknown_reason=reason)
 
 
-def kernel_lifetimes(
-    graph: Graph,
-    topology: Topology,
-    shapes: Shapes,
-    flow: Dataflow,
-    costs: list[NodeCost],
-    roles: list[Role],
-    buffers: list[int | None],
-) -> Lifetimes:
-    """A kernel holds all its operands at once. Takes what needs no memory out of `buffers`."""
-    nodes, last_step = graph.nodes, max(len(topology.order) - 1, 0)
-    spans: dict[int | None, tuple[int, int]] = {}
-    for step, node_id in enumerate(topology.order):
-        spans[nodes[node_id].kernel] = spans.get(nodes[node_id].kernel, (step,))[0], step
+class KernelMemory:
+    """What stays in memory between kernels. A kernel holds all its operands at once."""
 
-    lifetimes = {buffer: (0, 0) for t in graph.inputs if (buffer := buffers[t]) is not None}
-    returned = {buffers[t] for t in graph.outputs if t not in flow.fixed}
-    given, held = set(lifetimes), set(returned)
-    operands: dict[int | None, dict[int, None]] = defaultdict(dict)
-    mixed: set[int | None] = set()
-    for node_id in flow.working:
-        node, cost = nodes[node_id], costs[node_id]
-        first, last = spans[node.kernel]
-        if kind_of(cost.op, cost.family) not in _IN_PLACE_KINDS:
-            mixed.add(node.kernel)
-        for tensor_id in topology.reads[node_id] + node.outputs:
-            if tensor_id is not None and tensor_id not in flow.fixed and (buffer := buffers[tensor_id]) is not None:
-                since, until = lifetimes.get(buffer, (first, last))
-                lifetimes[buffer] = since, max(until, last)
-                operands[node.kernel][buffer] = None
-                if since < first or buffer in given or not flow.readers.get(flow.roots[tensor_id]):
-                    held.add(buffer)
-    lifetimes = {
-        b: (first, last_step if b in returned else last) for b, (first, last) in lifetimes.items() if b in held
-    }
+    def __init__(self, structure: Structure, flow: Dataflow, buffers: list[int | None]) -> None:
+        graph, order = structure.graph, structure.topology.order
+        self._structure, self._flow, self._buffers = structure, flow, flow.buffers(buffers)
+        kernels = [graph.nodes[node_id].kernel for node_id in order]
+        self._spans: dict[int | None, tuple[int, int]] = {}
+        for step, kernel in enumerate(kernels):
+            self._spans[kernel] = self._spans.get(kernel, (step,))[0], step
+        steps = np.full((len(order), 2), NO_ID, np.int32)
+        for node_id in flow.working:
+            steps[node_id] = self._spans[graph.nodes[node_id].kernel]
+        self._ends = {self._buffers[t] for t in (*graph.inputs, *graph.outputs)}
+        unread = {
+            self._buffers[t]
+            for n in flow.working
+            for t in graph.nodes[n].outputs
+            if t is not None and not flow.readers.get(t)
+        }
+        self._lifetimes = {
+            buffer: (first, last)
+            for buffer, (first, last) in lifetimes_of(structure, self._buffers, steps[:, 0], steps[:, 1]).items()
+            if kernels[first] != kernels[last] or buffer in self._ends or buffer in unread
+        }
+        self._pointwise = self._pointwise_kernels()
 
-    # An element-wise kernel writes its result over an operand of the same size that nothing needs afterwards.
-    reused: dict[int, int] = {}
-    for kernel, members in operands.items():
-        if kernel in mixed:
-            continue
-        first, last = spans[kernel]
-        live = [b for member in members if (b := reused.get(member, member)) in lifetimes]
-        made = [b for b in live if lifetimes[b][0] == first and b not in given]
-        spent = [b for b in live if lifetimes[b][1] == last and b not in made and b not in returned]
-        for result in made[:1]:
-            spec = shapes.specs[result]
-            for buffer in spent:
-                other = shapes.specs[buffer]
-                if (
-                    roles[buffer] != "cache"
-                    and spec.bytes
-                    and (other.bytes, other.elements) == (spec.bytes, spec.elements)
-                ):
-                    lifetimes[buffer] = lifetimes[buffer][0], lifetimes.pop(result)[1]
-                    reused[result] = buffer
-                    if result in returned:
-                        returned.add(buffer)
-                    break
+    def _pointwise_kernels(self) -> dict[int | None, list[int]]:
+        """Each with the buffers that it touches."""
+        structure, touched, mixed = self._structure, defaultdict[int | None, list[int]](list), set()
+        for node_id in self._flow.working:
+            node = structure.graph.nodes[node_id]
+            if structure.kinds[node_id] not in _IN_PLACE_KINDS:
+                mixed.add(node.kernel)
+            elif node.kernel not in mixed:
+                operands = (self._buffers[t] for t in structure.topology.reads[node_id] + node.outputs if t is not None)
+                touched[node.kernel] += [b for b in operands if b is not None and b in self._lifetimes]
+        return {kernel: list(dict.fromkeys(buffers)) for kernel, buffers in touched.items() if kernel not in mixed}
 
-    crossing = set(graph.inputs + graph.outputs)
-    for node_id, reads in enumerate(topology.reads):
-        kernel = nodes[node_id].kernel
-        crossing.update(t for t in reads if (p := topology.producers[t]) is None or nodes[p].kernel != kernel)
-    for tensor_id, buffer in enumerate(buffers):
-        buffer = reused.get(buffer, buffer)  # type: ignore[arg-type]
-        buffers[tensor_id] = buffer if buffer in lifetimes and (buffer == tensor_id or tensor_id in crossing) else None
-    first_steps, last_steps = (ids_of([span[end] for span in lifetimes.values()]) for end in (0, 1))
-    return Lifetimes(ids_of(list(lifetimes)), first_steps, last_steps)
+    def at(self, specs: Sequence[Spec], roles: list[Role]) -> tuple[list[int | None], Lifetimes]:
+        """An element-wise kernel writes its result over an operand of the same size that nothing needs afterwards."""
+        graph, lifetimes, reused = self._structure.graph, dict(self._lifetimes), dict[int, int]()
+        given, returned = ({self._buffers[t] for t in ends} for ends in (graph.inputs, graph.outputs))
+        for kernel, members in self._pointwise.items():
+            first, last = self._spans[kernel]
+            live = [reused.get(member, member) for member in members]
+            made = [b for b in live if lifetimes[b][0] == first and b not in given]
+            if not made or not specs[made[0]].bytes:
+                continue
+            result, size = made[0], (specs[made[0]].bytes, specs[made[0]].elements)
+            spent = (b for b in live if lifetimes[b][1] == last and b not in made and b not in returned)
+            free = next((b for b in spent if roles[b] != "cache" and (specs[b].bytes, specs[b].elements) == size), None)
+            if free is not None:
+                lifetimes[free] = lifetimes[free][0], lifetimes.pop(result)[1]
+                reused[result] = free
+                returned |= {free} if result in returned else set()
+        owners = [None if buffer is None else reused.get(buffer, buffer) for buffer in self._buffers]
+        crossing = self._structure.once(_crossing)
+        buffers = [b if b in lifetimes and (b == t or t in crossing) else None for t, b in enumerate(owners)]
+        first_steps, last_steps = (ids_of([span[end] for span in lifetimes.values()]) for end in (0, 1))
+        return buffers, Lifetimes(ids_of(list(lifetimes)), first_steps, last_steps)
+
+
+def _crossing(structure: Structure) -> set[int]:
+    """The tensors that pass from one kernel to another, or in or out of the graph."""
+    nodes, producers = structure.graph.nodes, structure.topology.producers
+    crossing = set(structure.graph.inputs + structure.graph.outputs)
+    for node, reads in zip(nodes, structure.topology.reads):
+        crossing.update(t for t in reads if (p := producers[t]) is None or nodes[p].kernel != node.kernel)
+    return crossing

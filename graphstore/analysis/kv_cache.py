@@ -1,89 +1,134 @@
-"""Finds a decoder's attention cache among its inputs and outputs."""
+"""Finds a decoder's attention cache among its inputs, outputs and buffers, by how they are used."""
 
-import re
+from collections.abc import Iterable
 
+from graphstore.analysis.attention import attention_operands
 from graphstore.analysis.results import Shapes
+from graphstore.analysis.structure import Structure
 from graphstore.ir.dtypes import INDEX_DTYPES
-from graphstore.ir.graph import Graph
-from graphstore.ir.topology import Topology
-from graphstore.ops.registry import traits_of
+from graphstore.ops.attention import PAST_OPERANDS
+from graphstore.ops.registry import is_in_place
 
-_PAST = re.compile(r"past|(kv|key|value|k|v)_?cache|cache_?(kv|key|value|k|v)", re.IGNORECASE)
-_PRESENT = re.compile(r"present|" + _PAST.pattern, re.IGNORECASE)
-_BUFFER = re.compile(r"(?<![a-z])(kv|key|value|k|v)_?cache|cache.*\.(keys|values)$", re.IGNORECASE)
-_MAX_STEPS = 3
-_ENCODER = re.compile(r"encoder|cross", re.IGNORECASE)
+# A cache has at least the axes batch, position and width. One for each head has four.
+_LEAST_RANK, _PER_HEAD_RANK = 3, 4
 
 
-def find_cache(graph: Graph, topology: Topology, shapes: Shapes) -> tuple[set[int], set[int]]:
+def find_cache(structure: Structure, shapes: Shapes, is_folded: list[bool]) -> tuple[set[int], set[int]]:
     """All the cache's tensors, and those that make it up after this step."""
-    tensors = graph.tensors
+    graph, specs = structure.graph, shapes.specs
+    ends = (*graph.inputs, *graph.outputs, *structure.once(_buffers))
+    ranks = {t: len(specs[t].shape or range(_PER_HEAD_RANK)) for t in ends if specs[t].dtype not in INDEX_DTYPES}
+    candidates = {t: rank for t, rank in ranks.items() if rank >= _LEAST_RANK}
+    return structure.once(_find, candidates, is_folded, key=candidates)
 
-    def is_cache(tensor_id: int, pattern: re.Pattern[str]) -> bool:
-        tensor, spec = tensors[tensor_id], shapes.specs[tensor_id]
-        could_be = spec.dtype not in INDEX_DTYPES and (spec.shape is None or len(spec.shape) >= 3)
-        return tensor.declared_role == "cache" or (could_be and pattern.search(tensor.name) is not None)
 
-    pasts = {tensor_id for tensor_id in graph.inputs if is_cache(tensor_id, _PAST)}
-    presents = {tensor_id for tensor_id in graph.outputs if is_cache(tensor_id, _PRESENT)}
-    grown = _grown_inputs(graph, topology)
-    # With no telling names, a cache is a pair or more of per-head inputs that attention reads once extended.
-    unnamed = {past for past in grown.values() if len(shapes.specs[past].shape or ()) == 4}
-    if len(unnamed) >= 2 and any(traits_of(n.costed_as).normalizes_scores for n in graph.nodes):
-        pasts |= unnamed
-    presents.update(present for present, past in grown.items() if past in pasts)
-    presents.update(output for output in graph.outputs if _is_attentions_cache(graph, topology, output))
+def _buffers(structure: Structure) -> list[int]:
+    return [t for t in structure.stored if structure.graph.tensors[t].declared_role in ("buffer", "cache")]
 
+
+def _find(structure: Structure, ranks: dict[int, int], is_folded: list[bool]) -> tuple[set[int], set[int]]:
+    graph = structure.graph
+    outputs = set(graph.outputs)
+    declared = {
+        t for t in (*graph.inputs, *outputs, *structure.once(_buffers)) if graph.tensors[t].declared_role == "cache"
+    }
+    if declared or len(ranks) < 2:
+        presents = declared & outputs
+        return declared, presents or declared
+    finder = _Finder(structure, ranks, is_folded)
+    presents, renewed = finder.presents()
+    if not presents:
+        fixed = finder.updated_in_place()
+        return fixed, fixed
     # A step that only reads the encoder's keys and values does not return them, yet they stay cached.
-    returns_encoder = any(_ENCODER.search(tensors[tensor_id].name) for tensor_id in presents)
-    kept = set() if returns_encoder else {t for t in pasts if _ENCODER.search(tensors[t].name)}
-    if presents:
-        return pasts | presents, presents | kept
-    # A cache of fixed size is updated in place, as an input or as a buffer, and is not returned either.
-    # It has an axis for the heads, unlike the `past_values` of a forecaster.
-    buffers = {t for t, tensor in enumerate(tensors) if tensor.declared_role == "buffer" and is_cache(t, _BUFFER)}
-    fixed = {t for t in pasts | buffers if tensors[t].declared_role == "cache" or len(shapes.specs[t].shape or ()) > 3}
-    return fixed, fixed
+    read = [finder.sources(each.keys_and_values) & finder.read_by_attention for each in finder.attentions]
+    kept = {t for tensors in read if tensors.isdisjoint(renewed) for t in tensors.intersection(graph.inputs, ranks)}
+    return presents | renewed | kept, presents | kept
 
 
-def _source_of(graph: Graph, topology: Topology, tensor_id: int) -> int:
-    """The same tensor, before any Identity."""
-    while (node_id := topology.producers[tensor_id]) is not None:
-        if not traits_of(graph.nodes[node_id].costed_as).is_identity or not topology.reads[node_id]:
-            break
-        tensor_id = topology.reads[node_id][0]
-    return tensor_id
+class _Finder:
+    def __init__(self, structure: Structure, ranks: dict[int, int], is_folded: list[bool]) -> None:
+        self.structure, self.ranks, self.is_folded = structure, ranks, is_folded
+        self.given = set(ranks).difference(structure.graph.outputs)
+        self.attentions = attention_operands(structure, is_folded)
+        queries = self.sources(t for each in self.attentions for t in each.queries)
+        self.read_by_attention = self.sources(t for each in self.attentions for t in each.keys_and_values) - queries
 
+    def sources(self, tensor_ids: Iterable[int]) -> set[int]:
+        """These tensors, and all that they are only rearranged, converted or scaled copies of."""
+        found = list(dict.fromkeys(tensor_ids))
+        seen = set(found)
+        for tensor_id in found:
+            new = [t for t in self.copied_into(tensor_id) if t not in seen]
+            found += new
+            seen.update(new)
+        return seen
 
-def _is_attentions_cache(graph: Graph, topology: Topology, output: int) -> bool:
-    tensor_id = _source_of(graph, topology, output)
-    if (node_id := topology.producers[tensor_id]) is None:
-        return False
-    node = graph.nodes[node_id]
-    return node.outputs.index(tensor_id) in traits_of(node.costed_as).cache_outputs
+    def copied_into(self, tensor_id: int) -> list[int]:
+        structure = self.structure
+        node_id = structure.topology.producers[tensor_id]
+        if node_id is None or self.is_folded[node_id]:
+            return []
+        node, rule = structure.graph.nodes[node_id], structure.rules[node_id]
+        slot = node.outputs.index(tensor_id)
+        if node.bodies:
+            results = [
+                rule.inference.body_results(node, body) for body in node.bodies.values() if rule.inference.body_results
+            ]
+            return [t for each in results for t in each[slot : slot + 1]]
+        if rule.op == "Attention":
+            pasts = [t for t, name in zip(node.inputs, rule.signature.operands) if name in PAST_OPERANDS]
+            return [t for t in pasts[slot - 1 : slot] if t is not None] if slot else []
+        operands = [t for t in structure.topology.reads[node_id] if not self.is_fixed(t)]
+        if rule.family in ("movement", "quantization"):
+            return operands if rule.op == "Concat" or rule.traits.extends else operands[:1]
+        return operands if rule.traits.applies_scale and len(operands) == 1 else []
 
+    def is_fixed(self, tensor_id: int) -> bool:
+        producer = self.structure.topology.producers[tensor_id]
+        if producer is None:
+            return self.structure.graph.tensors[tensor_id].is_stored and tensor_id not in self.given
+        return self.is_folded[producer] and not self.sources_are_given(producer)
 
-def _grown_inputs(graph: Graph, topology: Topology) -> dict[int, int]:
-    """The outputs that are an input with more added to it, each with that input."""
-    inputs, grown = set(graph.inputs), {}
-    for output in graph.outputs:
-        # Exporters join an empty tensor to the past first, and cut a window afterwards.
-        reached, has_grown = [_source_of(graph, topology, output)], False
-        for _ in range(_MAX_STEPS):
-            rules = {
-                n: traits_of(graph.nodes[n].costed_as) for t in reached if (n := topology.producers[t]) is not None
-            }
-            writers = [node_id for node_id, rule in rules.items() if rule.extends or rule.trims]
-            has_grown = has_grown or any(rule.extends for rule in rules.values())
-            reached = [_source_of(graph, topology, t) for node_id in writers for t in _held(graph, topology, node_id)]
-            if has_grown and (past := next((t for t in reached if t in inputs), None)) is not None:
-                grown[output] = past
-                break
-    return grown
+    def sources_are_given(self, node_id: int) -> bool:
+        return not self.given.isdisjoint(self.structure.topology.reads[node_id])
 
+    def writers(self, tensor_ids: Iterable[int]) -> list[int]:
+        return [n for t in tensor_ids if (n := self.structure.topology.producers[t]) is not None]
 
-def _held(graph: Graph, topology: Topology, node_id: int) -> tuple[int, ...]:
-    """What the node had before the new part: its first operand, or its second too if the first is empty."""
-    reads = topology.reads[node_id]
-    is_empty = bool(reads) and 0 in (graph.tensors[reads[0]].declared_shape or ())
-    return reads[: 1 + is_empty]
+    def presents(self) -> tuple[set[int], set[int]]:
+        """The outputs that hold the cache, and the inputs that they take the place of."""
+        rules, nodes = self.structure.rules, self.structure.graph.nodes
+        presents, renewed, unattended = set[int](), set[int](), dict[int, set[int]]()
+        for output in self.ranks.keys() & set(self.structure.graph.outputs):
+            sources = self.sources([output])
+            writers, pasts = self.writers(sources), sources & self.given
+            is_attentions = any(
+                rules[n].op == "Attention" and not sources.isdisjoint(nodes[n].outputs[1:]) for n in writers
+            )
+            has_grown = bool(pasts) and any(rules[n].traits.extends for n in writers)
+            if is_attentions or not sources.isdisjoint(self.read_by_attention) or (has_grown and self.attentions):
+                presents.add(output)
+                renewed |= pasts
+            elif has_grown and self.ranks[output] >= _PER_HEAD_RANK and not any(rules[n].traits.trims for n in writers):
+                unattended[output] = pasts
+        # The attention may be an operator that is not known. A streaming convolution's state is cut to length instead.
+        if len(unattended) >= 2:
+            presents.update(unattended)
+            renewed = renewed.union(*unattended.values())
+        return presents, renewed
+
+    def updated_in_place(self) -> set[int]:
+        """A cache of fixed size is not returned. It has an axis for the heads, unlike a queue of features."""
+        nodes, rules = self.structure.graph.nodes, self.structure.rules
+        targets = []
+        for node_id in self.structure.nodes_that(lambda rule: rule.traits.extends or rule.op == "Attention"):
+            node = nodes[node_id]
+            if rules[node_id].op == "Attention":
+                targets += [
+                    t for t, name in zip(node.inputs, rules[node_id].signature.operands) if name in PAST_OPERANDS
+                ]
+            elif rules[node_id].op != "Concat" and (is_in_place(node) or node.outputs[0] in self.read_by_attention):
+                targets += node.inputs[:1]
+        found = self.sources(t for t in targets if t is not None) & self.given
+        return {t for t in found if self.ranks[t] >= _PER_HEAD_RANK}

@@ -53,7 +53,7 @@ class OpenSizes:
             tensor, producer = walk.graph.tensors[tensor_id], walk.topology.producers[tensor_id]
             if tensor_id in walk.graph.inputs and walk.binder.is_switch(tensor):
                 flags.append(walk.binder.flag(tensor.name, "N"))
-            elif producer is not None and traits_of(walk.graph.nodes[producer].costed_as).fold:
+            elif producer is not None and traits_of(walk.graph.nodes[producer].costed_as).inference.fold:
                 pending += walk.topology.reads[producer]
             else:
                 return own_flags
@@ -64,17 +64,17 @@ class OpenSizes:
     def bind(self, node_id: int, op: Op, cause: Cause | None) -> Cause:
         """Gives the node's outputs the sizes that were asked for. With no `cause`, the data decides them."""
         walk, node, rule = self._walk, self._walk.graph.nodes[node_id], traits_of(op.costed_as)
-        holes = [
+        unknown = [
             (slot, tensor_id, axis)
             for slot, tensor_id in enumerate(node.outputs)
             if tensor_id is not None
             for axis, size in enumerate(walk.specs[tensor_id].shape or ())
             if size is None
         ]
-        if cause and not (holes and walk.binder.has_other_names):
+        if cause and not (unknown and walk.binder.has_other_names):
             return cause
         # An operator with a maximum has one open size, wherever that shows.
-        named = holes[:1] if rule.max_size and not cause else holes
+        named = unknown[:1] if rule.inference.max_size and not cause else unknown
         sizes, missing = [], []
         for slot, tensor_id, axis in named:
             name = self.name(node_id, f"out{slot}_dim{axis}" if slot else f"dim{axis}")
@@ -87,14 +87,14 @@ class OpenSizes:
                 )
         if cause is None:
             cause = self._cause(node_id, " ".join(missing))
-            if holes and rule.max_size:
+            if unknown and rule.inference.max_size:
                 with suppress(UnknownError, *MALFORMED):
                     size, cause = self._selected(node_id, op, sizes[0], cause, " ".join(missing))
                     sizes = [size]
-                sizes *= len(holes)
-            elif rule.is_view and holes:
+                sizes *= len(unknown)
+            elif rule.traits.is_view and unknown:
                 sizes = self._reshaped(node_id, op, sizes)
-        for (_, tensor_id, axis), size in zip(holes, sizes):
+        for (_, tensor_id, axis), size in zip(unknown, sizes):
             spec = walk.specs[tensor_id]
             shape = spec.shape or ()
             walk.specs[tensor_id] = spec_of(spec.dtype, (*shape[:axis], size, *shape[axis + 1 :]))
@@ -113,18 +113,18 @@ class OpenSizes:
 
     def _selected(self, node_id: int, op: Op, size: int | None, cause: Cause, flags: str) -> tuple[int | None, Cause]:
         walk, node, rule = self._walk, self._walk.graph.nodes[node_id], traits_of(op.costed_as)
-        assert rule.max_size
-        limit = rule.max_size(op)
+        assert rule.inference.max_size
+        limit = rule.inference.max_size(op)
         if size is not None and size > limit:
             walk.failures[node_id] = text = f"{node.label} gives at most {limit:,} results at these sizes, not {size:,}"
             return None, Cause(text, trusts_declared=False)
-        if size is None and rule.states_max_size and rule.states_max_size(op):
+        if size is None and rule.inference.states_max_size and rule.inference.states_max_size(op):
             if limit:
                 walk.assumed[node_id] = (
                     f"The results of {node.label} are taken at their maximum, {limit:,}: pass {flags}."
                 )
             return limit, cause
-        if rule.mask_slot is None or (mask := node.inputs[rule.mask_slot]) is None or not limit:
+        if rule.inference.mask_slot is None or (mask := node.inputs[rule.inference.mask_slot]) is None or not limit:
             return size, cause
         mask, is_opposite = self._origin(mask)
         first = self._selections.get(mask)
@@ -142,10 +142,10 @@ class OpenSizes:
         walk, is_opposite = self._walk, False
         while (producer := walk.topology.producers[mask]) is not None and walk.topology.reads[producer]:
             rule, source = traits_of(walk.graph.nodes[producer].costed_as), walk.topology.reads[producer][0]
-            keeps_truth = rule.is_cast and "bool" in (walk.specs[source].dtype, walk.specs[mask].dtype)
-            if not (rule.negates or rule.is_view or rule.repeats or keeps_truth):
+            keeps_truth = rule.traits.is_cast and "bool" in (walk.specs[source].dtype, walk.specs[mask].dtype)
+            if not (rule.traits.negates or rule.traits.is_view or rule.traits.repeats or keeps_truth):
                 break
-            mask, is_opposite = source, is_opposite != rule.negates
+            mask, is_opposite = source, is_opposite != rule.traits.negates
         return mask, is_opposite
 
     def _reshaped(self, node_id: int, op: Op, sizes: list[int | None]) -> list[int | None]:

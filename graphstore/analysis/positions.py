@@ -13,7 +13,7 @@ _MAX_NODES_FOLLOWED = 16
 
 def overruns(structure: Structure, ops: list[Op]) -> Iterator[tuple[int, str]]:
     """Each look-up that cannot run, and why."""
-    for node_id in structure.nodes_that(lambda rule: rule.check is check_indices):
+    for node_id in structure.nodes_that(lambda rule: rule.inference.check is check_indices):
         node, op = structure.graph.nodes[node_id], ops[node_id]
         if not op or not op.has_input(1) or ((op.inputs[1] or UNKNOWN).elements or 0) <= MAX_FOLDED_ELEMENTS:
             continue
@@ -37,15 +37,15 @@ def _extremes(structure: Structure, ops: list[Op], tensor_id: int | None) -> lis
             break
         if result.known_value is not None:
             return [shift + int(result.known_value.min()), shift + int(result.known_value.max())]
-        if rule.counts:
+        if rule.traits.counts:
             start, step = op.input(0).values[0], op.input(2).values[0] if op.has_input(2) else 1
             return [shift + start, shift + start + step * (result.elements - 1)]
-        if rule.adds and len(op.inputs) == 2:
+        if rule.traits.adds and len(op.inputs) == 2:
             slot = int(op.input(0).elements == 1)
             if op.input(1 - slot).elements != 1:
                 break
             shift += op.input(1 - slot).values[0]
-        elif not (rule.is_view or rule.repeats or rule.is_cast):
+        elif not (rule.traits.is_view or rule.traits.repeats or rule.traits.is_cast):
             break
         tensor_id = structure.graph.nodes[node_id].inputs[slot]
     return []

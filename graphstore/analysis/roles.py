@@ -60,7 +60,9 @@ def _settled(structure: Structure, trace: "_Trace", shapes: Shapes) -> Roles:
     result = Roles(roles, trace.is_constant, trace.is_folded, [0] * tensors, [0] * nodes, 0)
     for node_id, node in enumerate(structure.graph.nodes):
         # Only another domain's operators hold data that no rule speaks of.
-        if node.attributes and ((names := structure.rules[node_id].parameter_attributes) is not None or node.domain):
+        if node.attributes and (
+            (names := structure.rules[node_id].weights.parameter_attributes) is not None or node.domain
+        ):
             params, size = held_in_attributes(node.attributes, names)
             result.node_params[node_id] = params
             result.attribute_params += params
@@ -83,7 +85,7 @@ class _Trace:
         )
         fills = self._follow(structure)
         # Sizes may change what these count as: filled tensors, and weights whose count asks their operator.
-        varying = set(structure.nodes_that(lambda rule: rule.unpacked or rule.active_share))
+        varying = set(structure.nodes_that(lambda rule: rule.weights.unpacked or rule.weights.active_share))
         self.settled, self.unsettled = structure.stored, fills
         if varying:
             asking = {t for t, uses in self.uses.items() if uses[0][0] in varying}
@@ -111,10 +113,10 @@ class _Trace:
         fills = []
         for node_id in structure.topology.order:
             node, reads, rule = nodes[node_id], all_reads[node_id], rules[node_id]
-            if rule.reads_only_shape or (rule.is_pure and fixed.issuperset(reads)):
+            if rule.traits.reads_only_shape or (rule.traits.is_pure and fixed.issuperset(reads)):
                 is_folded[node_id] = True
                 fixed.update(node.outputs)
-                if rule.is_pure and constants.issuperset(reads):
+                if rule.traits.is_pure and constants.issuperset(reads):
                     is_constant[node_id] = True
                     constants.update(node.outputs)  # type: ignore[arg-type]
             if constants.isdisjoint(reads):
@@ -124,12 +126,12 @@ class _Trace:
                 if tensor_id not in origins:
                     continue
                 origin = origins[tensor_id]
-                if slot == 0 and rule.carries_weight and output is not None:
+                if slot == 0 and rule.traits.carries_weight and output is not None:
                     origins[output] = origin
                     self.carriers[origin].append(node_id)
                 else:
                     uses[origin].append((node_id, slot))
-            if rule.is_fill and output is not None and reads[0] in origins:
+            if rule.traits.is_fill and output is not None and reads[0] in origins:
                 origins[output] = output
                 fills.append(output)
         constants.discard(None)
@@ -156,7 +158,7 @@ class _Classifier:
             return "buffer"
         found = [self.role_in(tensor_id, node_id, slot) for node_id, slot in uses]
         # What an operator's signature calls a scale is one, also where it is gathered or multiplied like a weight.
-        if "quantization" in found and all(self.rules[n].slots.get(slot) != "weight" for n, slot in uses):
+        if "quantization" in found and all(self.rules[n].weights.slots.get(slot) != "weight" for n, slot in uses):
             return "quantization"
         role = max(["constant", *found], key=lambda role: _PRECEDENCE.get(role, 0))
         if role == "weight" and len(uses) == 1 and self.is_frequencies(tensor_id, *uses[0]):
@@ -176,7 +178,7 @@ class _Classifier:
             for reader in self.trace.readers(reached_id):
                 if (op := self.rules[reader].op) in _WAVES:
                     ends.add(op)
-                elif not self.rules[reader].reads_only_shape:
+                elif not self.rules[reader].traits.reads_only_shape:
                     reached += [t for t in self.graph.nodes[reader].outputs if t is not None and t not in reached]
         return ends == _WAVES
 
@@ -188,23 +190,26 @@ class _Classifier:
             if (producer := self.topology.producers[tensor_id]) is None:
                 return False
             rule = self.rules[producer]
-            if not (rule.carries_weight or rule.is_cast or rule.repeats) or not self.graph.nodes[producer].inputs:
-                return rule.counts
+            if (
+                not (rule.traits.carries_weight or rule.traits.is_cast or rule.traits.repeats)
+                or not self.graph.nodes[producer].inputs
+            ):
+                return rule.traits.counts
             tensor_id = self.graph.nodes[producer].inputs[0]
         return False
 
     def role_in(self, tensor_id: int, node_id: int, slot: int) -> Role:
         spec, rule = self.shapes.specs[tensor_id], self.rules[node_id]
-        if slot in rule.slots:
+        if slot in rule.weights.slots:
             # A scalar is no parameter wherever it stands, and nor is a mask.
             is_no_weight = spec.shape == () or spec.dtype == "bool"
-            return "constant" if is_no_weight and rule.slots[slot] == "weight" else rule.slots[slot]
+            return "constant" if is_no_weight and rule.weights.slots[slot] == "weight" else rule.weights.slots[slot]
         if spec.dtype in INDEX_DTYPES or spec.dtype == "string":
             carriers = self.carriers.get(tensor_id)
-            if not carriers or not any(self.rules[carrier].dequantizes for carrier in carriers):
+            if not carriers or not any(self.rules[carrier].traits.dequantizes for carrier in carriers):
                 return "constant"
         tensor, node = self.graph.tensors[tensor_id], self.graph.nodes[node_id]
-        if rule.applies_scale and len(node.inputs) == 2 and self.is_quantized_part(node.inputs[1 - slot]):
+        if rule.traits.applies_scale and len(node.inputs) == 2 and self.is_quantized_part(node.inputs[1 - slot]):
             return "quantization"
         if spec.elements is not None and spec.elements <= 1:
             return "weight" if spec.shape and tensor.name.endswith(("weight", "bias")) else "constant"
@@ -213,14 +218,14 @@ class _Classifier:
         # Exporters put masks and tables in nodes and weights in initializers, unless they use no initializers.
         is_vector = spec.shape is not None and spec.elements in spec.shape
         only_nodes = tensor.is_stored and not self.trace.has_initializers
-        is_table = tensor.is_stored and rule.is_lookup
+        is_table = tensor.is_stored and rule.traits.is_lookup
         return "weight" if only_nodes or is_table or (is_vector and not self.is_zeros(tensor_id)) else "constant"
 
     def is_table(self, tensor_id: int, uses: list[tuple[int, int]]) -> bool:
         """Stored data that is no parameter, and more than an operator's setting."""
         spec = self.shapes.specs[tensor_id]
         for node_id, slot in uses:
-            if slot == 0 and self.rules[node_id].is_lookup and not self.result.is_constant[node_id]:
+            if slot == 0 and self.rules[node_id].traits.is_lookup and not self.result.is_constant[node_id]:
                 return True
         return spec.dtype == "string" or (spec.elements or 0) > MAX_SETTING_ELEMENTS
 
@@ -230,7 +235,7 @@ class _Classifier:
             return False
         producer = self.graph.nodes[node_id]
         fill = producer.attributes.get("value") or {"values": [0]}
-        return traits_of(producer.costed_as).is_fill and isinstance(fill, dict) and fill.get("values") == [0]
+        return traits_of(producer.costed_as).traits.is_fill and isinstance(fill, dict) and fill.get("values") == [0]
 
     def is_quantized_part(self, tensor_id: int | None) -> bool:
         """Dynamic quantisation applies a weight's scale with a plain Mul, to one of these."""
@@ -239,8 +244,8 @@ class _Classifier:
             if producer is None:
                 return False
             node = self.graph.nodes[producer]
-            if not traits_of(node.costed_as).is_cast or not node.inputs:
-                return traits_of(node.costed_as).awaits_scale
+            if not traits_of(node.costed_as).traits.is_cast or not node.inputs:
+                return traits_of(node.costed_as).traits.awaits_scale
             tensor_id = node.inputs[0]
         return False
 
@@ -250,14 +255,14 @@ class _Classifier:
         share: Fraction | int | None = 1
         for node_id, slot in [(carrier, 0) for carrier in self.carriers.get(tensor_id, ())] + uses[:1]:
             rule = self.rules[node_id]
-            if rule.unpacked:
+            if rule.weights.unpacked:
                 try:
-                    params = int(rule.unpacked(self.shapes.ops[node_id], slot))
+                    params = int(rule.weights.unpacked(self.shapes.ops[node_id], slot))
                 except (UnknownError, *MALFORMED):
                     params = None
-            if rule.active_share:
+            if rule.weights.active_share:
                 try:
-                    share = rule.active_share(self.shapes.ops[node_id])
+                    share = rule.weights.active_share(self.shapes.ops[node_id])
                 except (UnknownError, *MALFORMED):
                     share = None
         result.tensor_params[tensor_id] = params

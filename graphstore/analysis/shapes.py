@@ -13,7 +13,7 @@ from graphstore.analysis.results import Cause, Runs, Shapes, Sizes
 from graphstore.analysis.structure import Structure
 from graphstore.ir.dims import size_of
 from graphstore.ir.dtypes import INDEX_DTYPES, is_worth_keeping
-from graphstore.ir.graph import Graph, Node, Tensor
+from graphstore.ir.graph import Condition, Graph, Node, Tensor
 from graphstore.ir.spec import UNKNOWN, Spec, spec_from_bytes, spec_of
 from graphstore.ir.topology import TOP
 from graphstore.limits import MAX_FOLDED_BYTES, MAX_RANK, check_limit
@@ -26,7 +26,7 @@ _MAX_CACHED_VALUE_BYTES = 2**22
 
 
 def infer_shapes(graph: Graph, structure: Structure, sizes: Sizes) -> Shapes:
-    """`graph` is that of `structure`, as its source wrote it."""
+    """`graph` is that of `structure`."""
     start = structure.once(_Start, graph)
     walk = Walk(graph, structure, start, Binder(graph, sizes))
     try:
@@ -44,7 +44,7 @@ def infer_shapes(graph: Graph, structure: Structure, sizes: Sizes) -> Shapes:
         raise walk.binder.refusal(names[0], failures[0].removesuffix(_CHECK_DIMENSIONS))
     assumptions = walk.binder.assumptions()
     assumptions += [text for node_id, text in walk.assumed.items() if runs.get(node_id) != {}]
-    for condition in graph.conditions:
+    for condition in graph.conditions + _other_sizes(graph, walk):
         if size_of(condition.expression, walk.binder.sizes) != 0:
             continue
         if condition.is_required:
@@ -58,6 +58,22 @@ def infer_shapes(graph: Graph, structure: Structure, sizes: Sizes) -> Shapes:
             assumptions.append(condition.message)
     binding = walk.binder.binding
     return Shapes(binding, walk.specs, reasons, walk.ops, walk.failures, runs, walk.undecided, assumptions)
+
+
+def _other_sizes(graph: Graph, walk: "Walk") -> list[Condition]:
+    """A condition that never holds, for a variant at other sizes than those in its nodes."""
+    if graph.specialised_dims is None:
+        return []
+    open_inputs = [t for t in graph.inputs if walk.specs[t].elements is None]
+    dims = walk.binder.binding.dims
+    if dims == graph.specialised_dims or (dims.items() <= graph.specialised_dims.items() and not open_inputs):
+        return []
+    unbound = walk.cause_among(open_inputs)
+    sizes = " ".join(f"{name}={size}" for name, size in graph.specialised_dims.items())
+    missing = (
+        f"this variant was made for {sizes}. For other sizes, ingest its base {graph.base_model!r} and derive it again"
+    )
+    return [Condition("0", unbound.text if unbound else missing)]
 
 
 class _Start:
@@ -81,7 +97,7 @@ class _Start:
             if spec.value is None and _could_size(spec):
                 self.value_causes[tensor_id] = _unread_constant(tensor.name)
         inputs = set(graph.inputs)
-        for node_id in structure.nodes_that(lambda rule: rule.is_source):
+        for node_id in structure.nodes_that(lambda rule: rule.traits.is_source):
             node = graph.nodes[node_id]
             output = node.outputs[0] if len(node.outputs) == 1 and not node.inputs and not node.bodies else None
             if output in specs and output not in inputs:
@@ -152,7 +168,7 @@ class Walk:
                 inputs = self._specs_in(slots)
             if node.bodies:
                 runs |= self._visit_owner(node_id, node, inputs)
-            elif not inputs and rules[node_id].is_source:
+            elif not inputs and rules[node_id].traits.is_source:
                 ops[node_id] = self._op_as_it_stands(node, inputs)
             elif node.opset is None:
                 self._take_declared(node_id, node, inputs)
@@ -166,7 +182,7 @@ class Walk:
                 else:
                     self._take_inferred(node_id, node, inferred)
                 if (value_causes or causes) and (
-                    rules[node_id].reads_only_shape or not value_causes.keys().isdisjoint(slots)
+                    rules[node_id].traits.reads_only_shape or not value_causes.keys().isdisjoint(slots)
                 ):
                     self._trace_values(node)
         return runs
@@ -183,7 +199,7 @@ class Walk:
                     self._count_folded(spec)
         if not inferred.is_complete:
             self._fill_gaps(node_id, node, inferred)
-        if node.domain and (slot := self._rules[node_id].total_length_slot) is not None:
+        if node.domain and (slot := self._rules[node_id].inference.total_length_slot) is not None:
             self._assume_total_length(node_id, node, slot)
 
     def run_body(self, node_id: int, branch: str, arguments: Sequence[Spec], cause: Cause) -> tuple[list[Spec], Runs]:
@@ -220,7 +236,8 @@ class Walk:
         for tensor_id in node.outputs:
             if tensor_id is not None:
                 tensor = self.graph.tensors[tensor_id]
-                self.specs[tensor_id] = spec = self._declared.spec(tensor)
+                spec = self._declared.spec(tensor)
+                self.specs[tensor_id] = spec = spec if tensor.stored_bytes is None else stored_spec(tensor, spec)
                 if spec.bytes is None:
                     unsized = [t for t in node.inputs if t is not None and self.specs[t].elements is None]
                     inherited = self.cause_among(unsized) if spec.elements is None else None
@@ -252,7 +269,7 @@ class Walk:
         reads = self.topology.reads[node_id]
         if cause.trusts_declared and (self.binder.resized or any(map(self._declared.is_stale, reads))):
             declares = any(self.graph.tensors[t].declared_shape for t in node.outputs if t is not None)
-            cause = Cause(cause.text + " (the file's declared shapes are for other sizes)" * declares, False)
+            cause = Cause(cause.text + (" (the file's declared shapes are for other sizes)" if declares else ""), False)
         for tensor_id in node.outputs:
             if tensor_id is None or (spec := self.specs[tensor_id]).bytes is not None:
                 continue
@@ -285,7 +302,9 @@ class Walk:
     def _trace_values(self, node: Node) -> None:
         """Remembers why a value is missing, so that a shape made from it is not blamed on the data."""
         unvalued = [t for t in node.inputs if t is not None and self.specs[t].known_value is None]
-        if traits_of(node.costed_as).reads_only_shape or (unvalued and all(t in self.value_causes for t in unvalued)):
+        if traits_of(node.costed_as).traits.reads_only_shape or (
+            unvalued and all(t in self.value_causes for t in unvalued)
+        ):
             cause = self.cause_among(unvalued)
             for tensor_id in node.outputs:
                 if cause and tensor_id is not None and self.specs[tensor_id].known_value is None:

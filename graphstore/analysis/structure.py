@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graphstore.ir.graph import Graph
+from graphstore.fusions import kind_of
+from graphstore.ir.graph import Graph, Node
 from graphstore.ir.topology import topology_of
 from graphstore.ops.registry import Rule, traits_of
+from graphstore.ops.training import GRADIENT_NODES
 
 _T = TypeVar("_T")
 Ids = NDArray[np.int32]
@@ -47,6 +49,12 @@ class Slots(NamedTuple):
         if is_filled.all():
             return self.tensor_ids, node_ids, slots
         return self.tensor_ids[is_filled], node_ids[is_filled], slots[is_filled]
+
+
+def _kind_of_gradient(node: Node) -> str | None:
+    forward = node.attributes.get("forward")
+    rule = traits_of(str(forward.get("operator")) if isinstance(forward, dict) else "")
+    return kind_of(rule.op, rule.family)
 
 
 class Structure:
@@ -100,6 +108,29 @@ class Structure:
     @cached_property
     def writes(self) -> tuple[Ids, Ids, Ids]:
         return self.outputs.filled()
+
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        """By tensor id, in order: the nodes that read its data, and not only its shape."""
+        readers: list[list[int]] = [[] for _ in self.graph.tensors]
+        for node_id in self.topology.order:
+            if not self.rules[node_id].traits.reads_only_shape:
+                for tensor_id in set(self.topology.reads[node_id]):
+                    readers[tensor_id].append(node_id)
+        return readers
+
+    @cached_property
+    def kinds(self) -> list[str | None]:
+        """By node id: what it is to a fuser. A gradient is of its operator's kind."""
+        kinds = {operator: kind_of(rule.op, rule.family) for operator, rule in self._rule_of.items()}
+        return [
+            _kind_of_gradient(node)
+            if node.costed_as in GRADIENT_NODES
+            else None
+            if node.bodies
+            else kinds[node.costed_as]
+            for node in self.graph.nodes
+        ]
 
     @cached_property
     def read_counts(self) -> Ids:

@@ -7,18 +7,21 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.library import quoted, sql_text
+from graphstore.db.library import sql_text
+from graphstore.db.spelling import quoted
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.limits import MAX_PATTERN_CHARACTERS, MAX_PATTERN_EDGES, MAX_PATTERN_HOPS, MAX_PATTERN_NODES
 
 _TOKEN = re.compile(
-    r"\s*+(?:(?P<word>[A-Za-z_][\w.]*+)|(?P<number>\d{1,9}+)|`(?P<quoted>[^`]++)`|(?P<mark>\.\.|.))", re.A | re.S
+    r"\s*+(?:(?P<word>[A-Za-z_][\w.]*+(?:::\w[\w.]*+)?)|(?P<number>\d{1,9}+)|`(?P<quoted>[^`]++)`|(?P<mark>\.\.|.))",
+    re.A | re.S,
 )
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _OWN_COLUMNS = ("model", "flops", "memory_bytes")
 # What exporters scatter between the operators that matter.
 _VIEWS = "('Reshape', 'Flatten', 'Squeeze', 'Unsqueeze', 'Identity', 'Dropout', 'Cast', 'BitCast')"
 _COMMON_LABELS = frozenset("Add Mul Reshape Transpose Constant Unsqueeze elementwise movement constant".split())
+_FUSED_ACTIVATIONS = frozenset("activation Relu Clip Tanh Sigmoid Sign LeakyRelu HardSigmoid HardSwish Gelu".split())
 # One key for a node of any model. Joining on two columns tempts the planner to join on the model alone.
 _KEY = "(model_id::BIGINT << 32) + {}"
 
@@ -42,7 +45,7 @@ class _Parser:
         self.text, self.pattern, self.place = text, Pattern(), 0
         self.tokens = [(m.lastgroup, m[m.lastgroup or 0], m.start(m.lastgroup or 0)) for m in _TOKEN.finditer(text)]
         self.tokens.append(("end", "", len(text.rstrip())))
-        self.place = int(self.tokens[0][1].upper() == "MATCH")
+        self.place = 1 if self.tokens[0][1].upper() == "MATCH" else 0
 
     def error(self, problem: str, back: int = 0) -> QueryError:
         at = self.tokens[self.place - back][2]
@@ -51,7 +54,7 @@ class _Parser:
 
     def accept(self, mark: str) -> bool:
         found = self.tokens[self.place][:2] == ("mark", mark)
-        self.place += found
+        self.place += 1 if found else 0
         return found
 
     def expect(self, mark: str, wanted: str = "") -> None:
@@ -60,7 +63,7 @@ class _Parser:
 
     def take(self, *kinds: str) -> str | None:
         kind, value, _ = self.tokens[self.place]
-        self.place += kind in kinds
+        self.place += 1 if kind in kinds else 0
         return value if kind in kinds else None
 
     def parse(self) -> Pattern:
@@ -87,7 +90,7 @@ class _Parser:
             taken = {column.lower() for other in labels for column in (other, f"{other}_name")}.union(_OWN_COLUMNS)
             if not _NAME.fullmatch(name) or not taken.isdisjoint([name.lower(), f"{name.lower()}_name"]):
                 raise self.error(f"needs another name for the variable {name!r}", back=1)
-        name = name or f"_{sum(other[0] == '_' for other in labels) + 1}"
+        name = name or f"_{[other[0] for other in labels].count('_') + 1}"
         choices = labels.setdefault(name, [])
         if len(labels) > MAX_PATTERN_NODES:
             raise self.error(f"passes the limit of {MAX_PATTERN_NODES} nodes", back=1)
@@ -152,90 +155,137 @@ def models_condition(names: Sequence[str] | None, tags: Sequence[str], variants:
     """On the table `models`, by name, so that the statement holds in any copy of the database."""
     conditions = [] if names is None else [f"model IN ({', '.join(map(sql_text, names))})" if names else "false"]
     conditions += [f"list_contains(tags, {sql_text(tag)})" for tag in tags]
-    return " AND ".join(conditions + ["base_model IS NULL"] * (not variants))
+    return " AND ".join(conditions if variants else [*conditions, "base_model IS NULL"])
 
 
 def compile_pattern(pattern: Pattern, models: str, where: str | None, through_views: bool, count: bool) -> str:
-    chosen = f"model_id IN (SELECT model_id FROM models WHERE {models})" if models else "true"
-    tables = {
-        "_nodes": f"SELECT *, {_KEY.format('node_id')} AS _key FROM nodes WHERE {chosen}",
-        "_edges": f"SELECT {_KEY.format('src_node_id')} AS _src, {_KEY.format('dst_node_id')} AS _dst,"
-        f" dst_slot AS _slot\n    FROM edges WHERE src_node_id IS NOT NULL AND {chosen}",
-    }
-    steps = [f"{name} AS NOT MATERIALIZED (\n    {query})" for name, query in tables.items()]
-    links = "_edges"
-    if through_views:
-        links = "_links"
-        steps.append(f"_views AS (SELECT _key FROM _nodes WHERE op IN {_VIEWS})")
-        steps.append(
-            "_links AS (\n    FROM _edges UNION\n    SELECT _into._src, _links._dst, _links._slot FROM _links\n"
-            "    JOIN (FROM _edges WHERE _slot = 0 AND _dst IN (FROM _views)) _into ON _into._dst = _links._src)"
-        )
+    compiler = _Compiler(pattern, through_views)
+    compiler.add_tables(f"model_id IN (SELECT model_id FROM models WHERE {models})" if models else "true")
+    # Each step adds one node or one edge. Left to order a dozen joins by itself, the planner may pick cross products.
+    for name, edge in _plan(pattern):
+        compiler.add_step(name, edge)
+    return compiler.statement(where, count)
 
-    def nodes_of(name: str) -> str:
-        conditions = [_has_label(choice) for choice in pattern.labels[name]]
-        conditions = conditions or [f"op NOT IN {_VIEWS}"] * through_views
+
+class _Compiler:
+    def __init__(self, pattern: Pattern, through_views: bool) -> None:
+        self.pattern, self.through_views = pattern, through_views
+        self.tables: list[str] = []
+        self.bound: list[str] = []
+        self.number = 0
+        self.links = "_links" if through_views else "_edges"
+
+    def add_tables(self, chosen: str) -> None:
+        nodes = f"SELECT *, {_KEY.format('node_id')} AS _key FROM nodes WHERE {chosen}"
+        edges = (
+            f"SELECT {_KEY.format('src_node_id')} AS _src, {_KEY.format('dst_node_id')} AS _dst,"
+            f" dst_slot AS _slot\n    FROM edges WHERE src_node_id IS NOT NULL AND {chosen}"
+        )
+        labels = {label for choices in self.pattern.labels.values() for choice in choices for label in choice}
+        if activations := sorted(labels & _FUSED_ACTIVATIONS):
+            named = "true" if "activation" in activations else f"op IN ({', '.join(map(sql_text, activations))})"
+            self.tables.append(_ACTIVATIONS.format(nodes=nodes, named=named))
+            nodes += "\n    UNION ALL FROM _activations"
+            edges = _ACTIVATION_EDGES.format(edges=edges)
+        self.tables += [
+            f"{name} AS NOT MATERIALIZED (\n    {query})" for name, query in (("_nodes", nodes), ("_edges", edges))
+        ]
+        if self.through_views:
+            self.tables.append(f"_views AS (SELECT _key FROM _nodes WHERE op IN {_VIEWS})")
+            self.tables.append(
+                "_links AS (\n    FROM _edges UNION\n    SELECT _into._src, _links._dst, _links._slot FROM _links\n"
+                "    JOIN (FROM _edges WHERE _slot = 0 AND _dst IN (FROM _views)) _into ON _into._dst = _links._src)"
+            )
+
+    def nodes_of(self, name: str) -> str:
+        conditions = [_has_label(choice) for choice in self.pattern.labels[name]]
+        if not conditions and self.through_views:
+            conditions.append(f"op NOT IN {_VIEWS}")
+        if not self.pattern.labels[name] and self.tables[0].startswith("_activations"):
+            conditions.append("_key >= 0")
         return f"(FROM _nodes WHERE {' AND '.join(conditions)})" if conditions else "_nodes"
 
-    # Each step adds one node or one edge. Left to order a dozen joins by itself, the planner may pick cross products.
-    bound: list[str] = []
-    for number, (name, edge) in enumerate(_plan(pattern), 1):
-        sources, conditions = [f"_step{number - 1} _so_far"] * bool(bound), []
+    def add_step(self, name: str | None, edge: Edge | None) -> None:
+        self.number += 1
+        sources, added = ([f"_step{self.number - 1} _so_far"], ["_so_far.*"]) if self.bound else ([], [])
         if edge is None:
             # A part that no edge joins to the others lies in the same model.
-            sources.append(f"{nodes_of(name or '')} _new")
-            conditions += [f"_so_far.{quoted(first)} >> 32 = _new.model_id" for first in bound[:1]]
-            key = "_new._key"
+            sources.append(f"{self.nodes_of(name or '')} _new")
+            key, conditions = (
+                "_new._key",
+                [
+                    f"greatest(_so_far.{quoted(first)}, -1 - _so_far.{quoted(first)}) >> 32 = _new.model_id"
+                    for first in self.bound[:1]
+                ],
+            )
         else:
-            table, (least, most) = links, edge.hops
-            near, far = ("_dst", "_src") if name == edge.source else ("_src", "_dst")
-            anchor = quoted(edge.target if name == edge.source else edge.source)
-            if most > 1:
-                table = f"(FROM _hops{number} WHERE _count >= {least})"
-                passes = f" AND _path.{far} NOT IN (FROM _views)" * through_views
-                steps.append(
-                    f"_hops{number} AS (\n    SELECT {near}, {far}, 1 AS _count FROM {links}"
-                    f" WHERE {near} IN (SELECT {anchor} FROM _step{number - 1}) UNION\n"
-                    f"    SELECT _path.{near}, _next.{far}, _count + 1 FROM _hops{number} _path\n"
-                    f"    JOIN {links} _next ON _next.{near} = _path.{far} WHERE _count < {most}{passes})"
-                )
+            table, key, conditions = self.follow(name, edge)
             sources.append(f"{table} _edge")
-            key = f"_edge.{far}"
-            conditions.append(f"_edge.{near} = _so_far.{anchor}")
-            conditions += [f"_edge._slot = {edge.slot}"] * (edge.slot is not None)
-            if name is None:
-                conditions.append(f"{key} = _so_far.{quoted(edge.target)}")
-            elif nodes_of(name) != "_nodes":
-                conditions.append(f"{key} IN (SELECT _key FROM {nodes_of(name)})")
-        added = ["_so_far.*"] * bool(bound)
         if name is not None:
             added.append(f"{key} AS {quoted(name)}")
-            conditions += [f"{key} NOT IN ({', '.join(f'_so_far.{quoted(other)}' for other in bound)})"] * bool(bound)
-            bound.append(name)
+            if self.bound:
+                conditions.append(f"{key} NOT IN ({', '.join(f'_so_far.{quoted(other)}' for other in self.bound)})")
+            self.bound.append(name)
         filters = "\n    WHERE " + "\n      AND ".join(conditions) if conditions else ""
         query = f"SELECT DISTINCT {', '.join(added)} FROM {', '.join(sources)}{filters}"
-        steps.append(f"_step{number} AS MATERIALIZED (\n    {query})")
+        self.tables.append(f"_step{self.number} AS MATERIALIZED (\n    {query})")
 
-    first, *_ = names = list(map(quoted, pattern.labels))
-    joins = "".join(
-        f"\nJOIN {nodes_of(name)} {quoted(name)} ON {quoted(name)}._key = _found.{quoted(name)}"
-        for name in pattern.labels
-    )
-    columns = [f"{first}.model", *(f"{name}.node_id AS {name}" for name in names)]
-    if count:
-        columns.append(f"{first}.model_id AS _model_id")
-    else:
-        columns += [f"{quoted(name)}.name AS {quoted(name + '_name')}" for name in pattern.labels]
-        columns += [" + ".join(f"{name}.{cost}" for name in names) + f" AS {cost}" for cost in _OWN_COLUMNS[1:]]
-    matches = "SELECT " + ",\n  ".join(columns) + f"\nFROM _step{number} _found{joins}"
-    matches += f"\nWHERE ({where}\n  )" if where else ""
-    if count:
-        steps.append(f"_matches AS (\n{matches})")
-        matches = _COUNTS.format(names=", ".join(names))
-    else:
-        places = ", ".join(str(place) for place in range(1, len(names) + 2))
-        matches += f"\nORDER BY {2 * len(names) + 2} DESC NULLS LAST, {places}"
-    return "WITH RECURSIVE\n  " + ",\n  ".join(steps) + "\n" + matches
+    def follow(self, name: str | None, edge: Edge) -> tuple[str, str, list[str]]:
+        """The table of an edge's pairs, the key of its far end, and the conditions on them."""
+        table, number, (least, most) = self.links, self.number, edge.hops
+        near, far = ("_dst", "_src") if name == edge.source else ("_src", "_dst")
+        anchor = quoted(edge.target if name == edge.source else edge.source)
+        if most > 1:
+            table = f"(FROM _hops{number} WHERE _count >= {least})"
+            passes = f" AND _path.{far} NOT IN (FROM _views)" if self.through_views else ""
+            self.tables.append(
+                f"_hops{number} AS (\n    SELECT {near}, {far}, 1 AS _count FROM {self.links}"
+                f" WHERE {near} IN (SELECT {anchor} FROM _step{number - 1}) UNION\n"
+                f"    SELECT _path.{near}, _next.{far}, _count + 1 FROM _hops{number} _path\n"
+                f"    JOIN {self.links} _next ON _next.{near} = _path.{far} WHERE _count < {most}{passes})"
+            )
+        key, conditions = f"_edge.{far}", [f"_edge.{near} = _so_far.{anchor}"]
+        if edge.slot is not None:
+            conditions.append(f"_edge._slot = {edge.slot}")
+        if name is None:
+            conditions.append(f"{key} = _so_far.{quoted(edge.target)}")
+        elif self.nodes_of(name) != "_nodes":
+            conditions.append(f"{key} IN (SELECT _key FROM {self.nodes_of(name)})")
+        return table, key, conditions
+
+    def statement(self, where: str | None, count: bool) -> str:
+        labels = self.pattern.labels
+        first, *_ = names = list(map(quoted, labels))
+        joins = "".join(
+            f"\nJOIN {self.nodes_of(name)} {quoted(name)} ON {quoted(name)}._key = _found.{quoted(name)}"
+            for name in labels
+        )
+        columns = [f"{first}.model", *(f"{name}.node_id AS {name}" for name in names)]
+        if count:
+            columns.append(f"{first}.model_id AS _model_id")
+        else:
+            columns += [f"{quoted(name)}.name AS {quoted(name + '_name')}" for name in labels]
+            columns += [" + ".join(f"{name}.{cost}" for name in names) + f" AS {cost}" for cost in _OWN_COLUMNS[1:]]
+        matches = "SELECT " + ",\n  ".join(columns) + f"\nFROM _step{self.number} _found{joins}"
+        matches += f"\nWHERE ({where}\n  )" if where else ""
+        if count:
+            self.tables.append(f"_matches AS (\n{matches})")
+            matches = _COUNTS.format(names=", ".join(names))
+        else:
+            places = ", ".join(str(place) for place in range(1, len(names) + 2))
+            matches += f"\nORDER BY {2 * len(names) + 2} DESC NULLS LAST, {places}"
+        return "WITH RECURSIVE\n  " + ",\n  ".join(self.tables) + "\n" + matches
+
+
+# An activation that is stored as an attribute is a node after its operator, with its id and no cost.
+_ACTIVATIONS = """_activations AS MATERIALIZED (
+    FROM (SELECT * REPLACE (attributes->>'activation' AS op, attributes->>'activation' AS op_type,
+                            'activation' AS family, 0 AS macs, 0 AS flops, 0 AS params, 0 AS memory_bytes,
+                            -1 - _key AS _key)
+          FROM ({nodes}) WHERE contains(attributes, '"activation":"')) WHERE {named})"""
+_ACTIVATION_EDGES = """{edges}
+    UNION ALL SELECT -1 - _key, _key, 0 FROM _activations
+    UNION ALL SELECT _key, _dst, _slot FROM ({edges}) JOIN _activations ON _src = -1 - _key"""
 
 
 # A node that several matches share counts once.
@@ -252,7 +302,8 @@ ORDER BY flops_share DESC NULLS LAST, model"""
 
 def _has_label(choice: tuple[str, ...]) -> str:
     labels = ", ".join(map(sql_text, choice))
-    return f"(op IN ({labels}) OR op_type IN ({labels}) OR family IN ({labels}))"
+    names = ["op", "op_type", "family"] + (["domain || '::' || op_type"] if "::" in labels else [])
+    return "(" + " OR ".join(f"{name} IN ({labels})" for name in names) + ")"
 
 
 def _plan(pattern: Pattern) -> Iterator[tuple[str | None, Edge | None]]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.analysis.digest import structure_digest
+from graphstore.analysis.old_variants import upgraded
 from graphstore.analysis.results import Analysis, Binding
 from graphstore.analysis.structure import NO_ID
 from graphstore.db.catalog import among, fetch_dicts
@@ -21,18 +22,22 @@ from graphstore.db.packing import Layout, Packed, ids_array, numbers_array, slot
 from graphstore.db.result import COUNT, FLAG, ID, SHAPE, TEXT, refuse_past_limit
 from graphstore.errors import ModelError
 from graphstore.ir.dims import Dim
-from graphstore.ir.graph import Body, Condition, Deployment, Graph, Node, Tensor, attributes_from_json, json_text
+from graphstore.ir.graph import Body, Condition, Graph, Node, Tensor, attributes_from_json, json_text
 from graphstore.metrics import TOTALS
 from graphstore.ops.signatures import canonical_attributes
 
 # The fields of a Graph that have no column.
-_DETAILS = ("name", "example_dims", "dim_aliases", "derived_dims", "assumptions", "conditions")
+_DETAILS = ("name", "example_dims", "dim_aliases", "derived_dims", "assumptions", "conditions", "specialised_dims")
 # What the shared columns of a row of `nodes` or `tensors` usually take.
 _SHARED_BYTES = 120
 _MODELS = """
 SELECT model_id, format, producer, config, metadata, dims, input_tensor_ids AS inputs, output_tensor_ids AS outputs,
        base_model, recipe, details, node_count, tensor_count
 FROM models JOIN _sources USING (model_id) JOIN _totals USING (model_id) WHERE {} ORDER BY model_id
+"""
+_BASES = """
+SELECT variant.model_id, base.model_id
+FROM (FROM models WHERE {}) variant JOIN models base ON base.model = variant.base_model AND base.recipe IS NULL
 """
 # Each column is named for a field of Node or of Tensor.
 _NODES = """
@@ -65,7 +70,7 @@ LAYOUTS = {
         {"tensor_id": ID, "name": TEXT, "is_input": FLAG, "is_output": FLAG, "producer_node_id": ID, "buffer_id": ID,
          "metadata": TEXT},
         {"dtype": TEXT, "shape": SHAPE, "elements": COUNT, "bytes": COUNT, "role": TEXT, "params": COUNT,
-         "unknown_reason": TEXT, "declared_shape": pa.list_(TEXT), "deployment": TEXT, "is_stored": FLAG,
+         "unknown_reason": TEXT, "declared_shape": pa.list_(TEXT), "is_stored": FLAG,
          "declared_role": TEXT, "stored_bytes": pa.int64(), "value": pa.binary()},
     ),
     "edges": Layout(dict.fromkeys(["tensor_id", "src_node_id", "src_slot", "dst_node_id", "dst_slot"], ID)),
@@ -76,7 +81,7 @@ _cost_columns = attrgetter(
     "unknown_reason",
 )  # fmt: skip
 _node_columns = attrgetter("op_type", "domain", "opset", "device", "parent", "branch", "phase")
-_tensor_columns = attrgetter("declared_shape", "deployment", "is_stored", "declared_role", "stored_bytes", "value")
+_tensor_columns = attrgetter("declared_shape", "is_stored", "declared_role", "stored_bytes", "value")
 
 
 @dataclass(slots=True)
@@ -215,9 +220,18 @@ def _bodies(node: Node) -> str:
 
 def _tensors(analysis: Analysis, span: slice, **columns: Any) -> Packed:
     def describe(key: tuple[Any, ...]) -> tuple[Any, ...]:
-        spec, role, params, reason, (shape, deployment, *stated) = key
-        texts = shape and _shape_texts(shape), deployment and _deployment_text(deployment)
-        return spec.dtype, spec.shape, spec.elements, spec.bytes, role, params, reason, *texts, *stated
+        spec, role, params, reason, (shape, *stated) = key
+        return (
+            spec.dtype,
+            spec.shape,
+            spec.elements,
+            spec.bytes,
+            role,
+            params,
+            reason,
+            shape and _shape_texts(shape),
+            *stated,
+        )
 
     tensors, costs, shapes = analysis.graph.tensors[span], analysis.costs, analysis.shapes
     reasons = map(shapes.reasons.get, range(span.start, span.stop)) if shapes.reasons else repeat(None)
@@ -240,17 +254,36 @@ class StoredModel:
     # Arrow streams.
     nodes: bytes
     tensors: bytes
+    # For a variant that is made again from its base at other sizes.
+    base: "StoredModel | None" = None
 
     def to_graph(self) -> Graph:
         given = self.model | {name: json.loads(self.model[name] or "null") for name in ("config", "metadata")}
         given |= json.loads(given.pop("details"))
         given["conditions"] = [Condition(*condition) for condition in given.get("conditions", ())]
         nodes = _objects(Node, self.nodes, attributes=attributes_from_json, bodies=_bodies_from)
-        tensors = _objects(Tensor, self.tensors, declared_shape=_shape, deployment=_deployment)
-        return Graph(nodes=nodes, tensors=tensors, **given)
+        tensors = _objects(Tensor, self.tensors, declared_shape=_shape)
+        graph = Graph(nodes=nodes, tensors=tensors, **given)
+        if graph.recipe is None:
+            return graph
+        stated = pa.ipc.open_stream(self.tensors).read_all()["deployment"].to_pylist()
+        graph = upgraded(graph, {tensor_id: json.loads(text) for tensor_id, text in enumerate(stated) if text})
+        holds_at_any_sizes = graph.specialised_dims is None and not any(each.is_required for each in graph.conditions)
+        graph.base = None if holds_at_any_sizes or self.base is None else self.base.to_graph()
+        return graph
 
 
 def fetch_models(connection: Connection, model_ids: Collection[int]) -> dict[int, StoredModel]:
+    stored = _fetch(connection, model_ids)
+    if variants := [model_id for model_id, each in stored.items() if each.model["base_model"]]:
+        base_ids = dict(connection.execute(_BASES.format(among(variants))).fetchall())
+        bases = stored | _fetch(connection, set(base_ids.values()) - stored.keys())
+        for model_id, base_id in base_ids.items():
+            stored[model_id].base = bases[base_id]
+    return stored
+
+
+def _fetch(connection: Connection, model_ids: Collection[int]) -> dict[int, StoredModel]:
     condition = among(model_ids)
     nodes = connection.sql(_NODES.format(condition)).to_arrow_table()
     tensors = connection.sql(_TENSORS.format(condition)).to_arrow_table()
@@ -307,14 +340,3 @@ def _shape(texts: tuple[str | None, ...]) -> tuple[Dim, ...]:
 
 def _bodies_from(text: str) -> dict[str, Body]:
     return {body["name"]: Body(tuple(body["inputs"]), tuple(body["outputs"])) for body in json.loads(text)}
-
-
-@lru_cache(maxsize=4096)
-def _deployment_text(deployment: Deployment) -> str:
-    return json_text(deployment.stated())
-
-
-@lru_cache(maxsize=4096)
-def _deployment(text: str) -> Deployment:
-    stated = json.loads(text)
-    return Deployment(**stated | {"part": stated.get("part") and tuple(stated["part"])})

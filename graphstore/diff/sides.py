@@ -123,11 +123,11 @@ def load_side(connection: Connection, model: str) -> Side:
             bodies,
         ) = row
         side.opsets.setdefault(domain or "ai.onnx", opset)
-        if (rule := traits_of(costed_as)).is_source:
+        if (rule := traits_of(costed_as)).traits.is_source:
             attributes = "{}"  # they hold only its name or its data
         reads, writes = tuple(map(values.get, inputs)), tuple(map(values.get, outputs))
         vertex = Vertex(name, op, op_type, reads, writes, node_id, domain, attributes, branch, module, *costs)
-        vertex.is_literal = rule.is_source and rule.is_pure
+        vertex.is_literal = rule.traits.is_source and rule.traits.is_pure
         if bodies:
             inputs += [t for body in sorted(json.loads(bodies), key=lambda body: body["name"]) for t in body["outputs"]]
         side.nodes.append(connect(vertex, inputs))

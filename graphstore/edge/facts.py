@@ -74,7 +74,7 @@ def _stored_dtype(analysis: Analysis, tensor_id: int | None) -> str | None:
     """A weight's type before it is widened or moved."""
     while tensor_id is not None and (producer := analysis.topology.producers[tensor_id]) is not None:
         rule = analysis.structure.rules[producer]
-        if not (rule.carries_weight and analysis.costs.is_constant[producer]) or rule.op == "QuantizeLinear":
+        if not (rule.traits.carries_weight and analysis.costs.is_constant[producer]) or rule.op == "QuantizeLinear":
             break
         tensor_id = analysis.graph.nodes[producer].inputs[0]
     return None if tensor_id is None else analysis.shapes.specs[tensor_id].dtype

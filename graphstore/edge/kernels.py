@@ -52,7 +52,7 @@ class Kernels:
         self.in_order: list[Kernel] = []
         for node_id in analysis.topology.order:
             node = graph.nodes[node_id]
-            if node.domain != "tflite" and (analysis.costs.is_folded[node_id] or self._rules[node_id].is_source):
+            if node.domain != "tflite" and (analysis.costs.is_folded[node_id] or self._rules[node_id].traits.is_source):
                 self.folded.update(t for t in node.outputs if t is not None and t not in graph.inputs)
             elif analysis.costs.nodes[node_id].executions != 0:
                 self._add(node_id)

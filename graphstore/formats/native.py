@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, get_args
 
+from graphstore.analysis.old_variants import upgraded
 from graphstore.formats.fields import Field
 from graphstore.formats.source import ReadOptions
 from graphstore.ir.dims import Dim
@@ -13,7 +13,6 @@ from graphstore.ir.dtypes import find_dtype
 from graphstore.ir.graph import (
     Body,
     Condition,
-    Deployment,
     Graph,
     Node,
     Phase,
@@ -28,7 +27,7 @@ from graphstore.limits import MAX_RANK
 # The key that marks a document as ours, and the number under it. A change that an older reader would
 # misread needs a new number; a key that it can ignore does not.
 VERSION_KEY = "graphstore_graph"
-VERSION = 2
+VERSION = 3
 
 
 class _Key(NamedTuple):
@@ -104,11 +103,6 @@ def _body_documents(bodies: dict[str, Body]) -> list[dict[str, Any]] | None:
     return [{"name": name, "inputs": list(b.inputs), "outputs": list(b.outputs)} for name, b in bodies.items()] or None
 
 
-def _deployment(field: Field) -> Deployment:
-    given = _read(_DEPLOYMENT, field)
-    return Deployment(written_dtype=given.pop("written_dtype", None), **given)
-
-
 def _node(source: Field, number: int) -> Node:
     given = _read(_NODE, source)
     return Node(given.pop("name", f"{given['op_type']}_{number}"), **given)
@@ -127,6 +121,7 @@ _METADATA = _Key(Field.object, lambda metadata: _strict(metadata) or None)
 _SLOTS = _Key(lambda field: tuple([_id(slot) if slot else None for slot in field.items()]), list, is_required=True)
 _PORTS = _Key(lambda field: list(field.integers()), list, is_required=True)
 
+# Version 2 had this in the tensors of a variant.
 _DEPLOYMENT = {
     "written_dtype": _Key(_dtype),
     "bytes": _Key(Field.integer),
@@ -143,7 +138,6 @@ _TENSOR = {
     "role": _Key(_one_of(Role), field="declared_role"),
     "data": _Key(_data, bytes.hex, field="value"),
     "stored_bytes": _Key(Field.integer),
-    "deployment": _Key(_deployment, partial(_write, _DEPLOYMENT)),
     "metadata": _METADATA,
 }
 _NODE = {
@@ -186,6 +180,7 @@ _GRAPH = {
     ),
     "base_model": _TEXT,
     "recipe": _TEXT,
+    "specialised_dims": _Key(_sizes),
     "inputs": _PORTS,
     "outputs": _PORTS,
     "tensors": _Key(
@@ -225,4 +220,7 @@ def read_document(document: Field, options: ReadOptions) -> Graph:
     graph = Graph(given.pop("name", "graph"), given.pop("format", "graphstore"), **given)
     for tensor in graph.tensors:
         tensor.dtype = tensor.dtype or options.dtype
-    return graph
+    if version != 2:
+        return graph
+    tensors = enumerate(document["tensors"].items())
+    return upgraded(graph, {t: _read(_DEPLOYMENT, held) for t, tensor in tensors if (held := tensor.get("deployment"))})

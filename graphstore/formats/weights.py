@@ -56,7 +56,7 @@ def weights_used(graph: Graph) -> list[tuple[Node, int]]:
         for slot, tensor_id in enumerate(node.inputs):
             if tensor_id is None or tensor_id not in origins:
                 continue
-            if slot == 0 and traits_of(node.costed_as).carries_weight and node.outputs[0] is not None:
+            if slot == 0 and traits_of(node.costed_as).traits.carries_weight and node.outputs[0] is not None:
                 origins[node.outputs[0]] = origins[tensor_id]
             else:
                 uses.append((node, origins[tensor_id]))

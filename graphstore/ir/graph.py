@@ -25,16 +25,12 @@ ELEMENTWISE_NODE = "graphstore::Elementwise"
 VIEW = "graphstore_view"
 # or it writes its first output over its first input.
 IN_PLACE = "graphstore_in_place"
-# Attributes that rewrites add. The values that changed attributes had, which shapes are still inferred from;
-AS_WRITTEN = "graphstore_as_written"
-# attributes to fill with sizes, each from an expression of the standard dimensions;
-SIZED = "graphstore_sized"
-# for a gradient, the first output of the node that it differentiates;
-FORWARD = "graphstore_forward"
-# for attention as a server runs it, the `window` or `chunk` of its causal mask;
-CAUSAL = "graphstore_causal"
-# for experts, that each token chooses among them at random.
-UNIFORM_ROUTING = "graphstore_uniform_routing"
+# A key of a weight's metadata: true if a training step gives it a gradient, false if it is frozen.
+TRAINED = "trained"
+# The types of a node's results, where it converts its operands as it reads them.
+OUTPUT_DTYPES = "output_dtypes"
+# The type that a contraction quantises its input to, and so computes in.
+INPUT_DTYPE = "input_dtype"
 
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
 
@@ -125,28 +121,6 @@ def qualified(domain: str, op_type: str) -> str:
     return op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
 
 
-class Deployment(NamedTuple):
-    """How a variant holds a tensor, where that is not as the source wrote it."""
-
-    # The type that shapes are inferred with. The tensor's own `dtype` is the deployed one.
-    written_dtype: str | None
-    # For a weight: its bytes with its scales.
-    bytes: int | None = None
-    # An axis, and the numerator and denominator of the share of it that is held.
-    part: tuple[int, int, int] | None = None
-    # Of axis 1, only the last position is held.
-    is_last_only: bool = False
-    # The tensor whose shape it has, and the one whose memory it lies in.
-    like: int | None = None
-    inside: int | None = None
-
-    def stated(self) -> dict[str, Any]:
-        """As JSON has it, without the defaults."""
-        return {
-            name: value for name, value in self._asdict().items() if value is not self._field_defaults.get(name, ...)
-        }
-
-
 @dataclass(slots=True)
 class Tensor:
     name: str
@@ -161,7 +135,6 @@ class Tensor:
     # Only where dtype and shape do not give it, as for a sparse tensor.
     stored_bytes: int | None = None
     metadata: dict[str, Any] | None = None
-    deployment: Deployment | None = None
 
 
 class Body(NamedTuple):
@@ -244,6 +217,10 @@ class Graph:
     recipe: str | None = None
     # An input's axis that its source writes as an expression, such as 2*s39. Binding s39 then binds the axis.
     derived_dims: dict[str, str] = field(default_factory=dict)
+    # For a variant whose nodes hold sizes: the sizes that it was made for. At others it is made again from its base.
+    specialised_dims: dict[str, int] | None = None
+    # That base, where the database has it. It is no part of the stored graph.
+    base: "Graph | None" = None
 
     def add_tensor(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)

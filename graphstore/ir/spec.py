@@ -27,13 +27,13 @@ class Spec:
     bytes: int | None
     value: Array | None = None
     # True where `value` is not known, as in the shape of a tensor with an unbound axis.
-    holes: Array | None = None
+    unknown: Array | None = None
     # The members of a sequence, which has no shape of its own.
     items: tuple["Spec", ...] | None = None
 
     @property
     def known_value(self) -> Array | None:
-        return self.value if self.holes is None else None
+        return self.value if self.unknown is None else None
 
     def without_value(self) -> "Spec":
         return self if self.value is None else spec_of(self.dtype, self.shape)
@@ -46,17 +46,23 @@ def spec_of(dtype: str | None, shape: Shape | None) -> Spec:
 
 
 @lru_cache(maxsize=16_384)
-def spec_from_bytes(dtype: str, shape: tuple[int, ...], data: bytes, holes: bytes | None = None) -> Spec:
+def with_bytes(spec: Spec, size: int | None) -> Spec:
+    """For a tensor whose dtype and shape do not give its bytes, such as a weight with its scales."""
+    return Spec(spec.dtype, spec.shape, spec.elements, size)
+
+
+@lru_cache(maxsize=16_384)
+def spec_from_bytes(dtype: str, shape: tuple[int, ...], data: bytes, unknown: bytes | None = None) -> Spec:
     value = np.frombuffer(data, dtype).reshape(shape)
-    mask = None if holes is None else np.frombuffer(holes, bool).reshape(shape)
+    mask = None if unknown is None else np.frombuffer(unknown, bool).reshape(shape)
     return Spec(dtype, shape, value.size, len(data), value, mask)
 
 
-def spec_with_value(value: Array, holes: Array | None = None) -> Spec:
+def spec_with_value(value: Array, unknown: Array | None = None) -> Spec:
     dtype = _name_of(value.dtype)
-    if holes is None or not holes.any():
+    if unknown is None or not unknown.any():
         return spec_from_bytes(dtype, value.shape, value.tobytes())
-    return spec_from_bytes(dtype, value.shape, value.tobytes(), holes.tobytes())
+    return spec_from_bytes(dtype, value.shape, value.tobytes(), unknown.tobytes())
 
 
 @lru_cache(maxsize=64)

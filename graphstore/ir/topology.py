@@ -187,8 +187,7 @@ def check_bounds(graph: Graph) -> None:
         raise ModelError(f"unknown dtype {dtype!r}")
 
     bodies = [body for node in nodes if node.bodies for body in node.bodies.values()]
-    held = [(how.like, how.inside) for tensor in tensors if (how := tensor.deployment)]
-    slots = [n.inputs for n in nodes], [n.outputs for n in nodes], *bodies, [graph.inputs, graph.outputs], held
+    slots = [n.inputs for n in nodes], [n.outputs for n in nodes], *bodies, [graph.inputs, graph.outputs]
     used = [t for part in slots for ids in part for t in ids if t is not None]
     for tensor_id in (min(used), max(used)) if used else ():
         if not 0 <= tensor_id < len(tensors):

@@ -5,6 +5,6 @@ from pkgutil import iter_modules
 
 from graphstore.version import COST_VERSION as COST_VERSION
 
-# TFLite's operators copy the traits of the others, so they come last.
-for _module in sorted(iter_modules(__path__), key=lambda module: module.name == "tflite"):
+# These copy the traits of other operators, so they come last.
+for _module in sorted(iter_modules(__path__), key=lambda module: module.name in ("aliases", "tflite")):
     import_module(f"{__name__}.{_module.name}")

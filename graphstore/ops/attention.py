@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from math import prod
 
-from graphstore.ir.graph import CAUSAL
+from graphstore.ir.spec import Spec, spec_of
+from graphstore.ops.attention_axes import attention_attributes, attention_axes, heads_of, window_of
+from graphstore.ops.axes import Axes, numbered, rank_of
 from graphstore.ops.normalization import RMS_NORM_FLOPS, SOFTMAX_FLOPS
 from graphstore.ops.registry import (
     Cost,
@@ -15,10 +17,19 @@ from graphstore.ops.registry import (
     mark,
     microsoft,
     rule,
+    sign,
     slots,
     traits_of,
 )
-from graphstore.ops.training import FROM_BOTH, forward_cost, layered_cost
+from graphstore.ops.training import FROM_BOTH, forward_cost
+
+# Attributes of attention as a server runs it. It computes only the scores that its causal mask allows;
+SKIPS_MASKED = "skips_masked"
+# and it adds the new keys and values to the cache where that lies.
+UPDATES_CACHE = "updates_cache"
+LATENT_ATTENTION = "graphstore::LatentAttention"
+# The cache before the step. The outputs after the first hold it afterwards, in the same order.
+PAST_OPERANDS = ("past", "past_key", "past_value")
 
 attention_rule = partial(rule, op="Attention", family="attention", layers=2)
 # Two products and a sum for each rotated element.
@@ -29,15 +40,20 @@ rotary_rule = partial(rule, op="RotaryEmbedding", family="embedding")
 
 def _attend(scores: int, key_head: int, value_head: int, masked: bool) -> Cost:
     """Q x K, then for each score a scaling, any mask and the softmax, then P x V."""
-    return Cost(macs=scores * (key_head + value_head)) + Cost(flops=scores * (1 + masked + SOFTMAX_FLOPS))
+    each = 1 + SOFTMAX_FLOPS + (1 if masked else 0)
+    return Cost(macs=scores * (key_head + value_head)) + Cost(flops=scores * each)
 
 
 def _pairs(op: Op, queries: int, keys: int) -> int:
+    """A query that chooses its keys has as many as a window of that length would give it."""
+    return allowed_pairs(op, queries, keys, op.attribute("top_k", 0) or window_of(op))
+
+
+def allowed_pairs(op: Op, queries: int, keys: int, window: int = 0) -> int:
     """The queries are the last positions of the keys. A window holds the token itself."""
-    mask = op.attributes.get(CAUSAL)
-    if mask is None or keys < queries:
+    if not op.attributes.get(SKIPS_MASKED) or keys < queries:
         return queries * keys
-    window, chunk = mask.get("window"), mask.get("chunk")
+    chunk = op.attribute("chunk_size", 0)
     start = op.attribute("position", None) if chunk else None
     start = keys - queries if start is None else start
 
@@ -57,7 +73,7 @@ def _past_length(op: Op, slot: int) -> int:
     return op.input(slot).shape[-2] if op.has_input(slot) else 0
 
 
-@attention_rule("Attention", slots=slots(buffer=(3, 4, 5)), cache_outputs=(1, 2))
+@attention_rule("Attention", slots=slots(buffer=(3, 4, 5)))
 @attention_rule("ai.onnx.preview::FlexAttention")
 def scaled_dot_product(op: Op) -> Cost:
     query, key, result = op.input(0).shape, op.input(1).shape, op.output().shape
@@ -72,7 +88,7 @@ def _projected(op: Op, past: int, masked: bool) -> Cost:
     batch, steps, hidden = op.input(0).shape
     heads, width = op.attribute("num_heads"), op.input(1).shape[1]
     key_width, _, value_width = op.attribute("qkv_hidden_sizes", None) or [width // 3] * 3
-    projection = Cost(macs=batch * steps * hidden * width) + Cost(flops=batch * steps * width * op.has_input(2))
+    projection = Cost(macs=batch * steps * hidden * width) + Cost(flops=batch * steps * width if op.has_input(2) else 0)
     scores = batch * heads * _pairs(op, steps, steps + past)
     return projection + _attend(scores, key_width // heads, value_width // heads, masked)
 
@@ -81,7 +97,6 @@ def _projected(op: Op, past: int, masked: bool) -> Cost:
     *microsoft("Attention", "DecoderMaskedSelfAttention"),
     layers=3,
     slots=slots(weight=(1, 2), buffer=(3, 4)),
-    cache_outputs=(1,),
 )
 def projected_attention(op: Op) -> Cost:
     shared = op.attribute("past_present_share_buffer", 0) and op.has_input(6)
@@ -92,7 +107,6 @@ def projected_attention(op: Op) -> Cost:
     *microsoft("QAttention"),
     layers=3,
     slots=slots(weight=(1, 2), quantization=(3, 4, 6, 7)),
-    cache_outputs=(1,),
 )
 def quantized_attention(op: Op) -> Cost:
     return _projected(op, _past_length(op, 8), op.has_input(5))
@@ -112,17 +126,17 @@ def _multi_head(op: Op, bias: int, masks: tuple[int, int], past: int, stated_pas
     value_head = op.output().shape[-1] // heads
     new = key[2 if len(key) == 4 else 1]
     length = new + (_stated(op, stated_past) if op.has_input(stated_past) else _past_length(op, past))
-    biased = query[1] * key_head + (len(key) != 4) * new * (key_head + value_head)
+    biased = query[1] * key_head + (0 if len(key) == 4 else new * (key_head + value_head))
     cost = _attend(query[0] * heads * _pairs(op, query[1], length), key_head, value_head, any(map(op.has_input, masks)))
-    return cost + Cost(flops=op.has_input(bias) * query[0] * heads * biased)
+    return cost + Cost(flops=query[0] * heads * biased if op.has_input(bias) else 0)
 
 
-@attention_rule(*microsoft("MultiHeadAttention"), slots=slots(weight=(3,), buffer=(4, 6, 7)), cache_outputs=(1, 2))
+@attention_rule(*microsoft("MultiHeadAttention"), slots=slots(weight=(3,), buffer=(4, 6, 7)))
 def multi_head_attention(op: Op) -> Cost:
     return _multi_head(op, bias=3, masks=(4, 5), past=6, stated_past=8)
 
 
-@attention_rule(*microsoft("DecoderMaskedMultiHeadAttention"), slots=slots(weight=(10,)), cache_outputs=(1, 2))
+@attention_rule(*microsoft("DecoderMaskedMultiHeadAttention"), slots=slots(weight=(10,)))
 def decoder_multi_head_attention(op: Op) -> Cost:
     return _multi_head(op, bias=10, masks=(3, 4), past=5, stated_past=7)
 
@@ -148,7 +162,7 @@ def _grouped(op: Op, stated_total: int, masked: bool, normalized: bool) -> Cost:
         # The first new token takes the place of the oldest one in the cache.
         length = min(length, _past_length(op, 3) + new - 1)
     rotated = batch * head * (steps * heads + new * op.attribute("kv_num_heads"))
-    per_element = ROTARY_FLOPS * op.attribute("do_rotary", 0) + RMS_NORM_FLOPS * normalized
+    per_element = ROTARY_FLOPS * op.attribute("do_rotary", 0) + (RMS_NORM_FLOPS if normalized else 0)
     return _attend(batch * heads * _pairs(op, steps, length), head, head, masked) + Cost(flops=rotated * per_element)
 
 
@@ -156,7 +170,6 @@ def _grouped(op: Op, stated_total: int, masked: bool, normalized: bool) -> Cost:
     *microsoft("GroupQueryAttention"),
     slots=slots(buffer=(3, 4, 7, 8), weight=(11, 14, 15), quantization=(12, 13)),
     reads=dict.fromkeys((7, 8), _rows_for_tokens),
-    cache_outputs=(1, 2),
 )
 def group_query_attention(op: Op) -> Cost:
     return _grouped(op, 6, masked=op.has_input(10), normalized=op.has_input(14))
@@ -166,7 +179,6 @@ def group_query_attention(op: Op) -> Cost:
     *microsoft("SparseAttention"),
     slots=slots(buffer=(9, 10)),
     reads=dict.fromkeys((9, 10), _rows_for_tokens),
-    cache_outputs=(1, 2),
 )
 def block_sparse_attention(op: Op) -> Cost:
     return _grouped(op, 7, masked=False, normalized=False)
@@ -185,8 +197,8 @@ def linear_attention(op: Op) -> Cost:
     state = batch * steps * key_head * op.input(2).shape[-1]
     update = op.attribute("update_rule", "gated_delta")
     # Each token writes the state and reads it with its query; the delta rule first reads it with its key.
-    macs = state * (1 + ("delta" in update)) + op.output().elements * key_head
-    return Cost(macs=macs) + Cost(flops=state * ("gated" in update) + op.output().elements)
+    macs = state * (2 if "delta" in update else 1) + op.output().elements * key_head
+    return Cost(macs=macs) + Cost(flops=(state if "gated" in update else 0) + op.output().elements)
 
 
 @rotary_rule("RotaryEmbedding", slots=slots(buffer=(1, 2)), reads=dict.fromkeys((1, 2), _rows_for_tokens))
@@ -209,15 +221,15 @@ rule(*microsoft("RelativePositionBias"), family="embedding", slots=slots(weight=
 
 
 mark(*microsoft("SparseAttention"), total_length_slot=7)
-mark("Attention", normalizes_scores=True)
-for _name in microsoft("Attention", "DecoderMaskedSelfAttention", "PackedAttention", "LongformerAttention"):
-    mark(_name, reduced_axes=lambda op, slot: (0,) if slot == 1 else ())
 
 
-LATENT_ATTENTION = "graphstore::LatentAttention"
+def _chosen_rows(op: Op, slot: int) -> int:
+    """Sparse attention reads only the positions that its queries chose."""
+    chosen = op.attribute("top_k", 0)
+    return _cache_rows(op.input(slot), chosen * op.input(0).shape[-2]) if chosen else op.input(slot).bytes
 
 
-@attention_rule(LATENT_ATTENTION, layers=3, slots=slots(weight=(1,)))
+@attention_rule(LATENT_ATTENTION, layers=3, slots=slots(weight=(1,)), reads=dict.fromkeys((2, 3), _chosen_rows))
 def latent_attention(op: Op) -> Cost:
     """Takes the queries, the weight that expands the latent, the cached latent and any cached rotary key.
 
@@ -239,39 +251,72 @@ def _cache_rows(cache: Operand, rows: int) -> int:
 
 
 def _past_read(op: Op, slot: int) -> int:
-    window = op.attributes.get(CAUSAL, {}).get("window")
+    window = window_of(op) if op.attributes.get(SKIPS_MASKED) else 0
     return _cache_rows(op.input(slot), window - 1) if window else op.input(slot).bytes
 
 
 def _present_written(op: Op, slot: int) -> int:
     """A server adds the new rows to the cache where it lies."""
-    return _cache_rows(op.output(slot), op.input(0).shape[-2]) if CAUSAL in op.attributes else op.output(slot).bytes
+    present = op.output(slot)
+    return _cache_rows(present, op.input(0).shape[-2]) if op.attributes.get(UPDATES_CACHE) else present.bytes
 
 
 def _attention_gradient(op: Op, slots: Sequence[int]) -> Cost:
-    """The scores' product gives the gradients of queries and keys. The values' gives theirs and the scores'."""
-    forward = forward_cost(op)
-    if not op.has_input(1):
-        return forward + forward
-    scoring = forward.macs * op.input(0).elements // (op.input(0).elements + op.output().elements or 1)
+    """The scores are not kept, so their product is done again.
+
+    It then gives the gradients of queries and keys. The values' product gives theirs and the scores'.
+    """
+    forward, heads = forward_cost(op), heads_of(op)
+    names = traits_of(op.costed_as).signature.operands
+    if "weight" in names:
+        projection = op.input(0).elements * op.input(1).shape[1]
+        products = projection * len({0, 1}.intersection(slots))
+        forward, slots = Cost(forward.macs - projection, forward.flops - 2 * projection), (0, 1, 2)
+    else:
+        products, slots = 0, slots if op.has_input(1) else (0, 1, 2)
+    scoring = forward.macs * heads.key_size // (heads.key_size + heads.value_size)
     mixing = forward.macs - scoring
-    macs = scoring * ((0 in slots) + (1 in slots)) + mixing * ((2 in slots) + any(slot != 2 for slot in slots))
-    return Cost(macs=macs) + Cost(flops=forward.flops - 2 * forward.macs)
+    products += scoring * (1 + len({0, 1}.intersection(slots)))
+    products += mixing * len({slot == 2 for slot in slots})
+    return Cost(macs=products) + Cost(flops=2 * (forward.flops - 2 * forward.macs))
 
 
-_CACHE_INPUTS = {
-    "Attention": (4, 5),
-    "com.microsoft::MultiHeadAttention": (6, 7),
-    "com.microsoft::GroupQueryAttention": (3, 4),
-    "com.microsoft::Attention": (4,),
+def _row_sums(op: Op, slots: Sequence[int]) -> list[Spec]:
+    """The logarithm of each softmax's sum, from which the backward pass has the probabilities again."""
+    return [spec_of("float32", (op.output().elements // heads_of(op).value_size,))]
+
+
+def _rotary_axes(op: Op) -> Axes:
+    """Its heads are an axis of their own, or are flattened into the last one."""
+    if rank_of(op) != 3:
+        axes = numbered(rank_of(op))
+        return Axes([axes], [axes], whole=axes[-1:])
+    heads, layout = op.attribute("num_heads"), ["batch", "step", "head*d"]
+    sizes = {"head": heads, "d": op.input(0).shape[-1] // heads}
+    return Axes([layout], [layout], whole=["d"], sizes=sizes, counts={"num_heads": "head"})
+
+
+_GROUPED = "query key value past_key past_value"
+_OPERANDS = {
+    "Attention": "query key value mask past_key past_value lengths sinks",
+    "MultiHeadAttention": "query key value bias padding mask past_key past_value past_length",
+    "DecoderMaskedMultiHeadAttention": "query key value padding mask past_key past_value past_length beams order bias",
+    "GroupQueryAttention": f"{_GROUPED} lengths total_length cos sin positions mask sinks",
+    "SparseAttention": f"{_GROUPED} block_rows block_columns total_length lengths cos sin",
+    "DecoderMaskedSelfAttention": "data weight bias padding past mask past_length",
+    "com.microsoft::Attention": "data weight bias padding past mask past_length",
+    "QAttention": "data weight bias data_scale weight_scale padding data_zero_point weight_zero_point past",
 }
-for _name, _slots in _CACHE_INPUTS.items():
+for _name, _operands in _OPERANDS.items():
+    _operator = _name if _name.endswith("::Attention") or _name == "Attention" else f"com.microsoft::{_name}"
+    _pasts = [slot for slot, operand in enumerate(_operands.split()) if operand in PAST_OPERANDS]
+    sign(_operator, _operands, attention_axes, attention_attributes)
     mark(
-        _name,
-        takes_causal_mask=True,
-        cache_inputs=_slots,
-        reads={**traits_of(_name).reads, **dict.fromkeys(_slots, _past_read)},
-        writes=dict.fromkeys(traits_of(_name).cache_outputs, _present_written),
-        gradient=FROM_BOTH._replace(cost=layered_cost if traits_of(_name).layers > 2 else _attention_gradient),
+        _operator,
+        reads={**traits_of(_operator).traffic.reads, **dict.fromkeys(_pasts, _past_read)},
+        writes=dict.fromkeys(range(1, 1 + len(_pasts)), _present_written),
+        gradient=FROM_BOTH._replace(cost=_attention_gradient, keeps=_row_sums),
     )
-mark(*microsoft("GroupQueryAttention"), is_causal=True)
+sign(LATENT_ATTENTION, "query weight latent rotary_key positions", attention_axes, attention_attributes)
+sign("RotaryEmbedding", "data cos sin positions", _rotary_axes)
+sign(microsoft("RotaryEmbedding", "MRotaryEmbedding"), "data positions cos sin", _rotary_axes)

@@ -28,6 +28,8 @@ class Axes(NamedTuple):
     sizes: Mapping[str, int] = {}
     # The attributes that repeat a factor's size, each with that factor.
     counts: Mapping[str, str] = {}
+    # For an operator of several products: the slot of each weight, with the factor that its own product sums over.
+    depths: Mapping[int, str] | None = None
 
 
 def numbered(rank: int, prefix: str = "a") -> list[str]:

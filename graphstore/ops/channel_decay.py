@@ -5,6 +5,8 @@ The last two inputs of each are its state and the history, an empty tensor whose
 
 from math import prod
 
+from graphstore.ops.axes import Axes
+from graphstore.ops.registry import sign
 from graphstore.ops.registry import Cost, Op, Output, rule, shapes, slots
 from graphstore.ops.training import FROM_INPUTS, forward_cost
 
@@ -46,3 +48,20 @@ def kimi_delta_rule(op: Op) -> Cost:
 def result_and_state(op: Op) -> list[Output]:
     like = 0 if op.costed_as == CHANNEL_SCAN else 2
     return [(op.input(slot).dtype, op.input(slot).axes) for slot in (like, len(op.inputs) - 2)]
+
+
+def _channel_axes(op: Op) -> Axes:
+    data, shared, state = ["batch", "step", "channel"], ["batch", "step", "size"], ["batch", "channel", "size"]
+    inputs = [data, shared, shared, data, ["channel", "size"], ["channel"], state]
+    return Axes(inputs, [data, state], whole=["step", "size"])
+
+
+def _kimi_axes(op: Op) -> Axes:
+    _, heads, key, value = op.input(5).shape
+    keys, values, each = (["batch", "step", last] for last in ("head*d", "head*v", "head"))
+    state, sizes = ["batch", "head", "d", "v"], {"head": heads, "d": key, "v": value}
+    return Axes([keys, keys, values, keys, each, state], [values, state], whole=["step", "d"], sizes=sizes)
+
+
+sign(CHANNEL_SCAN, "data B C step A D state history", _channel_axes)
+sign(KIMI_DELTA_RULE, "query key value decay strength state history", _kimi_axes)

@@ -1,6 +1,5 @@
 """Operators of OpenVINO, Core ML and StableHLO that neither ONNX nor TFLite has."""
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -114,8 +113,8 @@ def fake_quantize(op: Op) -> Cost:
 shapes(FAKE_QUANTIZE)(like_input)
 sign([DECOMPRESS, FAKE_QUANTIZE], "data", like_first)
 
-RULES[GATHER_SLICES] = replace(RULES["Gather"], signature=Signature(("data", "indices")), fold=None, check=None)
-RULES[DYNAMIC_SLICE] = replace(RULES["Slice"], signature=Signature(("data",)), fold=None, check=None)
+RULES[GATHER_SLICES] = RULES["Gather"].changed(signature=Signature(("data", "indices")), fold=None, check=None)
+RULES[DYNAMIC_SLICE] = RULES["Slice"].changed(signature=Signature(("data",)), fold=None, check=None)
 
 
 @shapes(GATHER_SLICES)
@@ -161,7 +160,7 @@ for _name, _operator in RECURRENT.items():
     mark(_operator, axis_names=_recurrent_axis_names)
 
 
-RULES["graphstore::ScatterSlices"] = replace(RULES["ScatterND"], signature=Signature(), fold=None, check=None)
+RULES["graphstore::ScatterSlices"] = RULES["ScatterND"].changed(signature=Signature(), fold=None, check=None)
 shapes("graphstore::ScatterSlices")(like_input)
 rule("graphstore::Sort", op="TopK", family="reduction")(one_pass)
 rule("graphstore::Iota", op="Range", family="shape")(free)

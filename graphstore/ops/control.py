@@ -125,8 +125,8 @@ rule("SequenceEmpty", family="shape")(free)
 
 # The nodes of their bodies hold the costs.
 control = partial(rule, family="control", is_silent=True)
-control("If", handed_over=lambda node, body: body.outputs)(free)
-control("Loop", handed_over=lambda node, body: body.outputs[1 : len(node.inputs) - 1])(free)
-control("Scan", handed_over=_scan_state)(free)
+control("If", body_results=lambda node, body: body.outputs)(free)
+control("Loop", body_results=lambda node, body: body.outputs[1 : len(node.inputs) - 1])(free)
+control("Scan", body_results=_scan_state)(free)
 control("SequenceMap")(free)
 control("graphstore::While", op="Loop")(free)

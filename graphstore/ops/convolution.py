@@ -191,13 +191,9 @@ mark(*microsoft("FusedConv", "NhwcConv", "NhwcFusedConv", "QLinearConv"), axis_n
 mark("ConvInteger", awaits_scale=True)
 
 
-def _taps(op: Op, slot: int, channel_axis: int = 0) -> Sequence[int]:
-    return [axis for axis in range(len(op.input(slot).axes)) if axis != channel_axis]
-
-
 _FLOAT_CONVOLUTIONS = ["Conv", "CausalConvWithState", *microsoft("FusedConv", "NhwcConv", "NhwcFusedConv")]
-mark(*_FLOAT_CONVOLUTIONS, reduced_axes=_taps, gradient=PRODUCT)
-mark("ConvTranspose", reduced_axes=partial(_taps, channel_axis=1), gradient=PRODUCT)
+mark(*_FLOAT_CONVOLUTIONS, gradient=PRODUCT)
+mark("ConvTranspose", gradient=PRODUCT)
 
 
 def conv_signature(operands: str, filters: str, is_transposed: bool = False) -> Signature:

@@ -6,7 +6,8 @@ empty tensor whose first axis counts the earlier positions.
 
 from math import prod
 
-from graphstore.ops.registry import Cost, Op, rule, slots
+from graphstore.ops.axes import Axes
+from graphstore.ops.registry import Cost, Op, rule, sign, slots
 from graphstore.ops.training import FROM_INPUTS, PRODUCT, forward_cost
 
 SHORT_CONVOLUTION = "graphstore::ShortConvolution"
@@ -28,8 +29,6 @@ def _is_one_step(op: Op) -> bool:
     family="convolution",
     layers=1,
     slots=slots(weight=(1,)),
-    reduced_axes=lambda op, slot: (),
-    head_axes=((-1, -3, -2), (-1, -2)),
     gradient=PRODUCT,
 )
 def short_convolution(op: Op) -> Cost:
@@ -45,7 +44,6 @@ def short_convolution(op: Op) -> Cost:
     op="LinearAttention",
     family="attention",
     layers=2,
-    head_axes=((-1, -1, -1, -1, -1, -3), (-1, -3)),
     gradient=FROM_INPUTS._replace(cost=lambda op, slots: forward_cost(op) + forward_cost(op)),
 )
 def gated_delta_rule(op: Op) -> Cost:
@@ -61,3 +59,22 @@ def gated_delta_rule(op: Op) -> Cost:
     # A triangular system is solved row by row, and the state decays and is added to.
     solving = 2 * sum(row * row for row in range(_CHUNK))
     return Cost(macs=chunks * macs) + Cost(flops=chunks * (solving + 2 * state))
+
+
+def _convolution_axes(op: Op) -> Axes:
+    data, state = ["batch", "step", "channel"], ["batch", "channel", "_"]
+    return Axes([data, ["channel", "_", "_"], state], [data, state], whole=["step"])
+
+
+def _delta_axes(op: Op) -> Axes:
+    _, heads, key, value = op.input(5).shape
+    keys, values, each = (["batch", "step", last] for last in ("kv_head*d", "head*v", "head"))
+    state, sizes = (
+        ["batch", "head", "d", "v"],
+        {"head": heads, "kv_head": op.input(1).shape[-1] // key, "d": key, "v": value},
+    )
+    return Axes([keys, keys, values, each, each, state], [values, state], whole=["step", "d"], sizes=sizes)
+
+
+sign(SHORT_CONVOLUTION, "data weight state history", _convolution_axes)
+sign(DELTA_RULE, "query key value decay strength state history", _delta_axes)

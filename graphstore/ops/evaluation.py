@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from graphstore.ir.dims import shape_text
 from graphstore.ir.dtypes import DTYPES, INDEX_DTYPES, NUMPY_DTYPES, bytes_for, parse_dtype
-from graphstore.ir.graph import IN_PLACE, VIEW, Attributes
-from graphstore.ir.spec import UNKNOWN, Array, Spec, spec_of, spec_with_value
+from graphstore.ir.graph import INPUT_DTYPE, OUTPUT_DTYPES, Attributes
+from graphstore.ir.spec import UNKNOWN, Array, Spec, spec_of, spec_with_value, with_bytes
 from graphstore.limits import MAX_DIMENSION, MAX_FOLDED_ELEMENTS, MAX_RANK
 from graphstore.metrics import exact_sum
 from graphstore.ops.attribute_weights import held_in_attributes
@@ -26,8 +27,11 @@ from graphstore.ops.registry import (
     Output,
     Rule,
     UnknownError,
+    is_in_place,
+    is_view,
     traits_of,
 )
+from graphstore.ops.training import GRADIENT_NODES, forward_of
 
 _T = TypeVar("_T")
 
@@ -75,7 +79,7 @@ def infer_node(
     op.outputs = tuple(spec if used else None for spec, used in zip(outputs, wanted))
     if len(wanted) == 1 and (only := op.outputs[0]) and only.bytes is not None:
         is_small = only.value is None or only.value.nbytes <= SMALL_VALUE_BYTES
-        if is_small and traits_of(operator).total_length_slot is None:
+        if is_small and traits_of(operator).inference.total_length_slot is None:
             return Inferred(op, True, None, None, False, only)
     return Inferred(op, all(spec is None or spec.bytes is not None for spec in op.outputs))
 
@@ -88,17 +92,14 @@ def shared_op(
 
 
 def _outputs(op: Op, opset: int, wanted: tuple[bool, ...]) -> list[Spec]:
-    if check := traits_of(op.costed_as).check:
+    if check := traits_of(op.costed_as).inference.check:
         with suppress(UnknownError):
             check(op)
-    if rule := SHAPE_RULES.get(op.costed_as):
-        outputs = [_as_spec(output) for output in rule(op)]
-    elif find_schema(op.costed_as, opset):
-        outputs = _like_first(op, opset) or infer_standard(op.costed_as, op.attributes, op.inputs, wanted, opset)
-    else:
-        raise UnknownError(
-            f"has no shape rule and declares no shape; add one with {rule_call('shape_rule', op.costed_as)}"
-        )
+    stated = op.attributes.get(OUTPUT_DTYPES)
+    outputs = _converting(op, opset, wanted, stated) if stated else _by_rule(op, opset, wanted)
+    first = op.inputs[0] if op.inputs else None
+    if first and outputs and traits_of(op.costed_as).traits.carries_weight:
+        outputs[0] = _with_scales(outputs[0], first)
     for spec in outputs:
         if len(spec.shape or ()) > MAX_RANK:
             raise MismatchError(f"the result has more than {MAX_RANK} axes")
@@ -106,6 +107,39 @@ def _outputs(op: Op, opset: int, wanted: tuple[bool, ...]) -> list[Spec]:
             if size is not None and not 0 <= size <= MAX_DIMENSION:
                 raise MismatchError(f"the result would be {shape_text(spec.shape)}")
     return outputs
+
+
+def _by_rule(op: Op, opset: int, wanted: tuple[bool, ...]) -> list[Spec]:
+    if rule := SHAPE_RULES.get(op.costed_as):
+        return [_as_spec(output) for output in rule(op)]
+    if find_schema(op.costed_as, opset):
+        return _like_first(op, opset) or infer_standard(op.costed_as, op.attributes, op.inputs, wanted, opset)
+    raise UnknownError(f"has no shape rule and declares no shape; add one with {rule_call('shape_rule', op.costed_as)}")
+
+
+def _converting(op: Op, opset: int, wanted: tuple[bool, ...], dtypes: list[str | None]) -> list[Spec]:
+    """The node states its results' types, so onnx is asked only for their shapes, with types that it allows."""
+
+    def as_float32(kinds: tuple[str, ...]) -> Op:
+        def convert(spec: Spec | None) -> Spec | None:
+            if not spec or not spec.dtype or spec.dtype in INDEX_DTYPES or DTYPES[spec.dtype].kind not in kinds:
+                return spec
+            return spec_of("float32", spec.shape) if spec.value is None else spec_with_value(spec.value.astype("f4"))
+
+        return replace(op, inputs=tuple(map(convert, op.inputs)))
+
+    try:
+        outputs = _by_rule(as_float32(("float", "block")), opset, wanted)
+    except SchemaError:
+        outputs = _by_rule(as_float32(("float", "block", "int")), opset, wanted)
+    typed = zip(outputs, dtypes)
+    return [spec if not dtype or dtype == spec.dtype else _as_spec((dtype, spec.shape)) for spec, dtype in typed]
+
+
+def _with_scales(result: Spec, weight: Spec) -> Spec:
+    """A weight that is only rearranged keeps its scales, which its bytes include."""
+    is_same = (result.dtype, result.elements) == (weight.dtype, weight.elements)
+    return with_bytes(result, weight.bytes) if is_same and result.bytes != weight.bytes else result
 
 
 def _like_first(op: Op, opset: int) -> list[Spec] | None:
@@ -175,12 +209,12 @@ def estimate(op: Op) -> NodeCost:
 
     macs, flops = attempt(lambda: _arithmetic(op, rule)) or (None if rule.layers else 0, None)
     read, written = _whole_traffic(op, rule) or [exact_sum(map(attempt, side)) for side in _traffic(op, rule)]
-    sent = attempt(partial(rule.sends, op)) if rule.sends else 0
+    sent = attempt(partial(rule.traffic.sends, op)) if rule.traffic.sends else 0
     reason = next(filter(None, reasons), None)
-    if op.forward is None:
-        return NodeCost(rule.op, rule.family, _dtype(op, rule), macs, flops, read, written, 1, reason, sent)
-    forward = estimate(op.forward)
-    return NodeCost(f"{forward.op}Grad", forward.family, forward.dtype, macs, flops, read, written, 1, reason)
+    name, family, dtype = rule.op, rule.family, _dtype(op, rule)
+    if op.costed_as in GRADIENT_NODES and (forward := attempt(lambda: estimate(forward_of(op)))):
+        name, family, dtype = f"{forward.op}Grad", forward.family, forward.dtype
+    return NodeCost(name, family, dtype, macs, flops, read, written, 1, reason, sent)
 
 
 def _arithmetic(op: Op, rule: Rule) -> tuple[int, int]:
@@ -193,31 +227,37 @@ def _arithmetic(op: Op, rule: Rule) -> tuple[int, int]:
 
 def _whole_traffic(op: Op, rule: Rule) -> list[int | None] | None:
     """A shortcut for the usual case, in which each operand is moved once and whole."""
-    is_marked = VIEW in op.attributes or IN_PLACE in op.attributes
-    if is_marked or rule.is_view or rule.is_silent or rule.reads or rule.writes or rule.parameter_attributes:
+    if (
+        is_view(op)
+        or is_in_place(op)
+        or rule.traits.is_silent
+        or rule.traffic.reads
+        or rule.traffic.writes
+        or rule.weights.parameter_attributes
+    ):
         return None
     return [exact_sum([spec.bytes for spec in side if spec]) for side in (op.inputs, op.outputs)]
 
 
 def _traffic(op: Op, rule: Rule) -> tuple[list[Callable[[], int]], list[Callable[[], int]]]:
     """How to get the bytes read from each slot, then from the attributes; and those written to each slot."""
-    if rule.is_view or rule.is_silent or VIEW in op.attributes:
+    if is_view(op) or rule.traits.is_silent:
         return [], []
 
     def read(slot: int) -> int:
         if not op.has_input(slot):
             return 0
-        return rule.reads[slot](op, slot) if slot in rule.reads else op.input(slot).bytes
+        return rule.traffic.reads[slot](op, slot) if slot in rule.traffic.reads else op.input(slot).bytes
 
     def written(slot: int) -> int:
         if not op.has_output(slot):
             return 0
-        return rule.writes[slot](op, slot) if slot in rule.writes else op.output(slot).bytes
+        return rule.traffic.writes[slot](op, slot) if slot in rule.traffic.writes else op.output(slot).bytes
 
     reads: list[Callable[[], int]] = [partial(read, slot) for slot in range(len(op.inputs))]
-    if rule.parameter_attributes and rule.layers:
-        reads.append(lambda: held_in_attributes(op.attributes, rule.parameter_attributes or ()).bytes)
-    if rule.update_slot is not None and IN_PLACE in op.attributes and op.has_input(patch := rule.update_slot):
+    if rule.weights.parameter_attributes and rule.layers:
+        reads.append(lambda: held_in_attributes(op.attributes, rule.weights.parameter_attributes or ()).bytes)
+    if rule.traffic.update_slot is not None and is_in_place(op) and op.has_input(patch := rule.traffic.update_slot):
         return [int, *reads[1:]], [lambda: bytes_for(op.output().dtype, op.input(patch).elements) or 0]
     return reads, [partial(written, slot) for slot in range(len(op.outputs))]
 
@@ -238,14 +278,18 @@ def slot_traffic(op: Op) -> tuple[list[int | None], list[int | None]]:
 
 def _dtype(op: Op, rule: Rule) -> str | None:
     """A contraction computes in its input's type; its output may be a wider accumulator."""
-    dtype = next(
-        (spec.dtype for spec in (op.inputs + op.outputs if rule.layers else op.outputs + op.inputs) if spec), None
-    )
-    for slot, spec in enumerate(op.inputs if rule.layers and dtype else ()):
-        if not (spec and spec.dtype and rule.slots.get(slot) == "weight" and len(spec.shape or ()) > 1):
-            continue
-        # Inputs are quantised on the way to 8-bit float weights. Integers are widened to meet a float.
-        if spec.dtype.startswith("float8") or DTYPES[spec.dtype].kind == "float" != DTYPES[dtype or ""].kind:
+    operands = op.inputs + op.outputs if rule.layers else op.outputs + op.inputs
+    dtype = next((spec.dtype for spec in operands if spec), None)
+    if not rule.layers or not dtype:
+        return dtype
+    if isinstance(stated := op.attributes.get(INPUT_DTYPE), str) and stated in DTYPES:
+        return stated
+    if rule.weights.computes_in and (own := rule.weights.computes_in(op)):
+        return own
+    for slot, spec in enumerate(op.inputs):
+        # Integers are widened to meet a float.
+        is_matrix = spec and rule.weights.slots.get(slot) == "weight" and len(spec.shape or ()) > 1
+        if is_matrix and spec and spec.dtype and DTYPES[spec.dtype].kind == "float" != DTYPES[dtype].kind:
             return spec.dtype
     return dtype
 
@@ -258,13 +302,13 @@ def _is_foldable(spec: Spec) -> bool:
     return spec.elements <= (MAX_FOLDED_ELEMENTS if roomy else _MAX_FLOAT_MATRIX_ELEMENTS)
 
 
-def _holes(spec: Spec) -> Array:
-    return np.zeros(np.shape(spec.value), bool) if spec.holes is None else spec.holes  # type: ignore[arg-type]
+def _unknown_mask(spec: Spec) -> Array:
+    return np.zeros(np.shape(spec.value), bool) if spec.unknown is None else spec.unknown  # type: ignore[arg-type]
 
 
 def _folded(op: Op, outputs: list[Spec]) -> list[Spec]:
     """`outputs`, with values where they can be worked out."""
-    fold = traits_of(op.costed_as).fold
+    fold = traits_of(op.costed_as).inference.fold
     if fold is None or not outputs or not all(map(_is_foldable, outputs)):
         return outputs
     inputs = op.inputs[: fold.operands]
@@ -276,21 +320,21 @@ def _folded(op: Op, outputs: list[Spec]) -> list[Spec]:
         return list(map(np.asarray, results if isinstance(results, list) else [results]))
 
     values = [spec and spec.value for spec in inputs]
-    holes: list[Any] = [None] * len(outputs)
+    unknown: list[Any] = [None] * len(outputs)
     try:
         with np.errstate(all="ignore"):
-            if any(spec and spec.holes is not None for spec in inputs):
-                masks: list[Any] = [spec and _holes(spec) for spec in inputs]
-                moved = {"first": 1, "all": len(inputs)}.get(fold.holes or "", 0)
-                if fold.holes == "pointwise":
-                    holes = [reduce(np.logical_or, [mask for mask in masks if mask is not None])]
-                elif any(spec and spec.holes is not None for spec in inputs[moved:]):
+            if any(spec and spec.unknown is not None for spec in inputs):
+                masks: list[Any] = [spec and _unknown_mask(spec) for spec in inputs]
+                moved = {"first": 1, "all": len(inputs)}.get(fold.passes_unknown or "", 0)
+                if fold.passes_unknown == "pointwise":
+                    unknown = [reduce(np.logical_or, [mask for mask in masks if mask is not None])]
+                elif any(spec and spec.unknown is not None for spec in inputs[moved:]):
                     return outputs
                 else:
-                    holes = evaluate(masks[:moved] + values[moved:])
+                    unknown = evaluate(masks[:moved] + values[moved:])
             return [
                 spec_with_value(value.astype(spec.dtype), mask) if value.shape == spec.shape else spec
-                for spec, value, mask in zip(outputs, evaluate(values), holes, strict=True)
+                for spec, value, mask in zip(outputs, evaluate(values), unknown, strict=True)
             ]
     except MALFORMED:
         return outputs  # no value is always safe: what needs it becomes unknown

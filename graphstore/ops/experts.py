@@ -1,14 +1,31 @@
 """Mixtures of experts: every expert is stored, but a token runs only the few that it is routed to."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
 from math import prod
 
-from graphstore.ir.graph import UNIFORM_ROUTING
+from graphstore.ir.spec import Spec, spec_of
+from graphstore.ops.axes import Axes, Layout, numbered, rank_of
 from graphstore.ops.matmul import extras
 from graphstore.ops.normalization import SOFTMAX_FLOPS
-from graphstore.ops.registry import Cost, Op, UnknownError, like_input, mark, microsoft, rule, shapes, slots
+from graphstore.ops.registry import (
+    Cost,
+    Op,
+    UnknownError,
+    like_input,
+    mark,
+    microsoft,
+    rule,
+    shapes,
+    sign,
+    slots,
+    traits_of,
+)
 from graphstore.ops.training import FROM_INPUTS, PRODUCT, layered_cost
+
+# An attribute: each token chooses its experts at random, so the expected number of them is read.
+UNIFORM_ROUTING = "uniform_routing"
 
 _MATRICES = {"MoE": (2, 4, 6), "QMoE": (2, 5, 8)}
 _BIASES = {"MoE": (3, 5, 7), "QMoE": (4, 7, 10)}
@@ -19,7 +36,13 @@ def _kind(op: Op) -> str:
 
 
 def _share(op: Op) -> Fraction:
-    return Fraction(op.attribute("k", 1), op.input(2).shape[0])
+    return Fraction(op.attribute("k", 1), op.attribute("experts", op.input(2).shape[0]))
+
+
+def held_share(op: Op, slot: int) -> Fraction:
+    """The attribute `experts` counts those of all ranks. This one holds some, and gets as large a share of the rows."""
+    held = op.input(slot).shape[0]
+    return Fraction(held, op.attribute("experts", held))
 
 
 def _unpacked(op: Op, slot: int) -> int:
@@ -57,8 +80,10 @@ def mixture_of_experts(op: Op) -> Cost:
     biases = sum(op.input(slot).elements // experts for slot in _BIASES[_kind(op)] if op.has_input(slot))
     # The activation and the gate touch each inner value once; the results are weighted and summed.
     inner_values = (sum(matrices) - matrices[1]) // hidden
-    other = chosen * (biases + inner_values + 2 * hidden) + SOFTMAX_FLOPS * experts
-    return Cost(macs=tokens * chosen * sum(matrices)) + Cost(flops=tokens * other)
+    rows = int(tokens * chosen * held_share(op, 2))
+    routing = tokens * SOFTMAX_FLOPS * op.attribute("experts", experts)
+    macs = int(tokens * chosen * sum(matrices) * held_share(op, 2))
+    return Cost(macs=macs) + Cost(flops=rows * (biases + inner_values + 2 * hidden) + routing)
 
 
 def _groups_share(op: Op) -> Fraction:
@@ -90,20 +115,67 @@ def grouped_matmul(op: Op) -> Cost:
 shapes(*microsoft("MoE", "QMoE"))(like_input)
 
 
-def _inner_values(op: Op) -> tuple[None, Fraction]:
+def _inner_values(op: Op, slots: Sequence[int]) -> list[Spec]:
     """Each chosen expert keeps its input, its projections, their activation and product, and its output."""
-    hidden, experts = op.input(0).shape[-1], op.input(2).shape[0]
-    inward, outward = (op.input(slot).elements // experts // hidden for slot in (2, 4))
-    return None, op.attribute("k", 1) * (2 + Fraction(inward + 2 * outward, hidden))
+    *leading, hidden = op.input(0).shape
+    inward, outward = (op.input(slot).elements // op.input(2).shape[0] // hidden for slot in (2, 4))
+    rows = int(prod(leading) * op.attribute("k", 1) * held_share(op, 2))
+    return [spec_of(op.output().dtype, (rows, 2 * hidden + inward + 2 * outward))]
 
 
-def _input_axis(op: Op, slot: int) -> tuple[int, ...]:
-    """A matrix may be stored either way round. The second one leads back to the hidden size."""
+def _matrix_layout(op: Op, slot: int, name: str) -> Layout:
+    """A matrix is [experts, outputs, inputs], unless the node or its sizes show that it is the other way round."""
+    inputs, outputs = ("inner", "hidden") if name.startswith("down") else ("hidden", "inner")
+    if not name.endswith("weight"):
+        return ["expert", outputs, inputs][: rank_of(op, slot)]
     rows, columns = op.input(slot).shape[-2:]
-    is_transposed = (columns if slot == 4 else rows) == op.input(0).axes[-1] and rows != columns
-    return (-2 if is_transposed else -1,) if slot in _MATRICES["MoE"] else ()
+    is_transposed = op.attribute("transposed", 0)
+    if _kind(op) == "MoE" and rows != columns:
+        is_transposed = (columns if outputs == "hidden" else rows) == op.input(0).axes[-1]
+    return ["expert", inputs, outputs] if is_transposed else ["expert", outputs, inputs]
 
 
-mark(*microsoft("MoE"), reduced_axes=_input_axis)
+def _mixture_axes(op: Op) -> Axes:
+    """The first matrix may hold both halves of a gated unit, which are split alike."""
+    tokens, names = numbered(rank_of(op) - 1, "token"), traits_of(op.costed_as).signature.operands
+    inputs: list[Layout | None] = [[*tokens, "hidden"], [*tokens, "_"] if rank_of(op, 1) == rank_of(op) else None]
+    for slot, name in enumerate(names[2 : len(op.inputs)], 2):
+        layout = _matrix_layout(op, slot, name) if op.has_input(slot) else None
+        inputs.append(
+            layout and [axis if name.startswith("down") or axis != "inner" else "half*inner" for axis in layout]
+        )
+    inner = op.input(names.index("down_weight")).shape[list(inputs[names.index("down_weight")] or ()).index("inner")]
+    halves = max(op.input(2).shape[list(inputs[2] or ()).index("half*inner")] // inner, 1)
+    sizes = {"half": halves, "inner": inner} if _kind(op) == "MoE" else {}
+    depths = {names.index(f"{part}_weight"): "inner" if part == "down" else "hidden" for part in _PARTS}
+    return Axes(inputs, [inputs[0]], summed=["expert", "inner"], whole=["hidden"], sizes=sizes, depths=depths)
+
+
+def grouped_axes(op: Op) -> Axes:
+    rows = numbered(rank_of(op) - 1, "row")
+    result = [*numbered(len(op.output().axes) - 1, "row"), "n"]
+    if rank_of(op, 1) != 3:
+        raise UnknownError  # a weight's gradient
+    return Axes([[*rows, "k"], ["expert", "k", "n"], None, ["expert", "n"]][: len(op.inputs)], [result], summed=["k"])
+
+
+def _mixture_attributes(op: Op) -> list[tuple[str, int]]:
+    return [("k", op.attribute("k", 1)), ("experts", op.attribute("experts", op.input(2).shape[0]))]
+
+
+_PARTS = ("up", "down", "gate")
+sign(
+    microsoft("MoE"),
+    "data scores " + " ".join(f"{part}_weight {part}_bias" for part in _PARTS),
+    _mixture_axes,
+    _mixture_attributes,
+)
+sign(
+    microsoft("QMoE"),
+    "data scores " + " ".join(f"{part}_weight {part}_scale {part}_bias" for part in _PARTS),
+    _mixture_axes,
+    _mixture_attributes,
+)
+sign("GroupedMatMul", "left right groups bias", grouped_axes)
 mark(*microsoft("MoE"), gradient=FROM_INPUTS._replace(cost=layered_cost, keeps=_inner_values))
-mark("GroupedMatMul", reduced_axes=lambda op, slot: (-2,) if slot == 1 else (), gradient=PRODUCT)
+mark("GroupedMatMul", gradient=PRODUCT)

@@ -202,8 +202,10 @@ def _slice_attributes(op: Op) -> Described:
 
 def _patched_axes(op: Op) -> Axes:
     """The patch lines up with the data wherever both are equally long."""
-    layout, slot = numbered(rank_of(op)), traits_of(op.costed_as).update_slot
+    layout, slot = numbered(rank_of(op)), traits_of(op.costed_as).traffic.update_slot
     inputs: list[Sequence[str] | None] = [layout, None, None]
+    if op.has_input(1) and rank_of(op, 1) > 1:
+        raise UnknownError  # each element is placed by an index of its own
     if slot is not None and op.has_input(slot):
         if rank_of(op, slot) != len(layout):
             raise UnknownError

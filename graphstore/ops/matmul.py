@@ -36,7 +36,7 @@ _FUSED_SLOTS = slots(weight=(2, 3, 5, 6, 8, 9, 11), quantization=(4, 7, 10))
 
 def extras(op: Op, *added_slots: int) -> Cost:
     """One FLOP an output element for each addend that is present, and for a fused activation."""
-    steps = sum(map(op.has_input, added_slots)) + bool(op.attribute("activation", None))
+    steps = op.count_inputs(*added_slots) + (1 if op.attribute("activation", None) else 0)
     return Cost(flops=steps * op.output().elements)
 
 
@@ -253,34 +253,16 @@ mark("Gemm", *microsoft("FusedGemm"), check=_check_gemm)
 mark("MatMulInteger", awaits_scale=True)
 
 
-def _shared_axis(op: Op, slot: int) -> Sequence[int]:
-    is_left, rank = slot == 0, len(op.input(slot).axes)
-    if slot not in (0, 1, 3):
-        return ()
-    axes, left = op.input(slot).axes, op.inputs[0] and op.inputs[0].shape
-    if slot == 1 and left and not op.attribute("transA", 0) and rank == 2 and axes[0] != left[-1] == axes[1]:
-        return (-1,)  # torch's linear stores its weight transposed, and has no attribute that says so
-    return (-1,) if rank < 2 or is_left != bool(op.attribute("transA" if is_left else "transB", 0)) else (-2,)
-
-
-def _summed_labels(op: Op, slot: int) -> Sequence[int]:
-    terms, _, result = op.attribute("equation").replace(" ", "").partition("->")
-    labels = _labels(terms.split(",")[slot], len(op.input(slot).axes))
-    return [axis for axis, label in enumerate(labels) if label.isalpha() and label not in result]
-
-
 def _einsum_gradient(op: Op, slots: Sequence[int]) -> Cost:
     if len(op.inputs) > 2:
         raise UnknownError("is the backward pass of an einsum of more than two operands, whose order is not known")
     return einsum(op)
 
 
-mark(
-    "MatMul", "Gemm", *microsoft("FusedGemm", "FusedMatMul", "GemmFloat8"), reduced_axes=_shared_axis, gradient=PRODUCT
-)
-mark(*microsoft("TransposeMatMul", "FusedMatMulActivation", "GemmFastGelu"), reduced_axes=_shared_axis)
-mark(*microsoft("MatMulNBits"), reduced_axes=lambda op, slot: (-2, -1), gradient=PRODUCT)
-mark("Einsum", reduced_axes=_summed_labels, gradient=PRODUCT._replace(cost=_einsum_gradient))
+mark("MatMul", "Gemm", *microsoft("FusedGemm", "FusedMatMul", "GemmFloat8", "MatMulNBits"), gradient=PRODUCT)
+mark("Einsum", gradient=PRODUCT._replace(cost=_einsum_gradient))
+mark(*microsoft("DynamicQuantizeMatMul"), computes_in=lambda op: "uint8")
+mark(*microsoft("MatMulNBits"), computes_in=lambda op: "int8" if op.attributes.get("accuracy_level") == 4 else None)
 
 
 def _is_transposed(op: Op, slot: int) -> bool:
@@ -324,9 +306,9 @@ def _packed_axes(op: Op) -> Axes:
     def per_block(slot: int) -> Layout | None:
         if not op.has_input(slot):
             return None
-        return ["n*k"] if rank_of(op, slot) == 1 else ["n", "k", UNRELATED][: rank_of(op, slot)]
+        return ["n*k*each"] if rank_of(op, slot) == 1 else ["n", "k*each", UNRELATED][: rank_of(op, slot)]
 
-    inputs = [[*rows, "k"], per_block(1), per_block(2), per_block(3), ["k"], ["n"]]
+    inputs = [[*rows, "k*within"], per_block(1), per_block(2), per_block(3), ["k*within"], ["n"]]
     sizes, counts = {"n": width, "k": blocks}, {"N": "n", "K": "k"}
     return Axes(inputs[: len(op.inputs)], [[*rows, "n"]], summed=["k"], sizes=sizes, counts=counts)
 

@@ -1,6 +1,5 @@
 """Operators that do no arithmetic. What differs between them is the memory that they touch."""
 
-from fractions import Fraction
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphstore.ir.graph import CONSTANT_NODE, INPUT_NODE
-from graphstore.ir.spec import UNKNOWN, spec_with_value
+from graphstore.ir.spec import UNKNOWN, spec_of, spec_with_value
 from graphstore.limits import MAX_DIMENSION
 from graphstore.ops.axes import (
     UNRELATED,
@@ -259,12 +258,14 @@ mark("TfIdfVectorizer", "StringNormalizer", parameter_attributes=("weights",))
 mark("TensorScatter", update_slot=1)
 
 
-def _dropout_mask(op: Op) -> tuple[str, Fraction] | None:
-    is_active = op.attribute("train", False) and op.attribute("p", 0)
-    return ("bool", Fraction(1)) if is_active or (op.has_input(2) and op.input(2).values[0]) else None
+def drops(op: Op) -> bool:
+    """Whether it was exported in training mode."""
+    if op.has_input(2):
+        return bool(op.input(2).values[0])
+    return bool(op.attribute("train", False) and op.attribute("p", 0))
 
 
-mark("Dropout", DROPOUT_NODE, gradient=LINEAR._replace(keeps=_dropout_mask))
+mark(DROPOUT_NODE, gradient=LINEAR._replace(keeps=lambda op, slots: [spec_of("bool", op.output().axes)]))
 mark("Concat", update_slot=1)
 mark("Split", splits=True)
 mark("Trilu", orders_positions=True)
@@ -289,6 +290,9 @@ def _joined_axes(op: Op) -> Axes:
     ranks = [rank_of(op, slot) for slot in range(len(op.inputs))]
     if len(layout) not in ranks:
         return Axes([by_rank.get(rank) for rank in ranks], [replaced(layout, [axis], UNRELATED)])
+    lengths = [op.input(slot).shape[axis] for slot, rank in enumerate(ranks) if rank == len(layout)]
+    if sum(lengths) < op.output().shape[axis]:  # latent attention joins one rotary key to each head's own
+        return Axes([layout, *[replaced(layout, [axis], UNRELATED)] * (len(ranks) - 1)], [layout], pieces=layout[axis])
     # An empty operand may have any rank.
     return Axes([layout if rank == len(layout) else None for rank in ranks], [layout], pieces=layout[axis])
 

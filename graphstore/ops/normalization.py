@@ -1,13 +1,16 @@
 """Normalisations and softmax, by the passes that they make over each element."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 
+from graphstore.ir.spec import Spec, spec_of
 from graphstore.ops.axes import UNRELATED, Axes, along, axis_of, numbered, rank_of
 from graphstore.ops.indexing import selected_rows
 from graphstore.ops.registry import (
     Cost,
     Described,
+    Gradient,
     MismatchError,
     Op,
     Output,
@@ -23,7 +26,7 @@ from graphstore.ops.registry import (
     slots,
     traits_of,
 )
-from graphstore.ops.training import FROM_OUTPUT
+from graphstore.ops.training import FROM_INPUTS, FROM_OUTPUT
 
 LAYER_NORM_FLOPS = 5
 # Square, sum, divide, scale.
@@ -169,7 +172,6 @@ mark("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", c
 mark(*microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), check=_check_skip)
 mark("GroupNormalization", check=_check_groups)
 mark(*microsoft("EmbedLayerNormalization"), check=_check_positions)
-mark("Softmax", normalizes_scores=True)
 
 mark("Softmax", "LogSoftmax", gradient=FROM_OUTPUT)
 
@@ -187,6 +189,9 @@ def _norm_axes(op: Op) -> Axes:
     first, slot = _first_normalised(op), traits_of(op.costed_as).signature.operands.index("scale")
     width = op.input(0).axes[-1]
     scale = op.input(slot).shape if op.has_input(slot) else (width,)
+    if width and (groups := op.attribute("num_groups", 1)) > 1:
+        layout, sizes = [*numbered(first), "group*d"], {"group": groups, "d": width // groups}
+        return Axes([layout, layout[-1:]], [layout], whole=["d"], sizes=sizes, counts={"num_groups": "group"})
     if first < rank_of(op) - 1 or not width or not scale or scale[-1] in (1, width, None):
         return along(op, range(first, rank_of(op)))
     layout, head = [*numbered(first), "head*d"], scale[-1] or 1
@@ -225,3 +230,18 @@ sign(
 sign("BatchNormalization InstanceNormalization", "data scale bias mean variance", _channel_axes)
 sign("GroupNormalization", "data scale bias", None, lambda op: [("num_groups", op.attribute("num_groups"))])
 sign("Softmax LogSoftmax", "data", lambda op: along(op, [axis_of(op, -1)]), lambda op: [("axis", axis_of(op, -1))])
+
+
+def _written_out_norm_keeps(op: Op, slots: Sequence[int]) -> list[Spec]:
+    """transformers normalises a float32 copy, and casts the result back before it scales it."""
+    data = op.input(0)
+    copies = [spec_of("float32", data.axes)] if 0 in slots and data.dtype != "float32" else []
+    return copies + ([spec_of(data.dtype, data.axes)] if 1 in slots else [])
+
+
+_WRITTEN_OUT_NORM = Gradient(
+    saves=lambda op, slot: [0, 1] if slot == 0 and op.input(0).dtype == "float32" else [1],
+    keeps=_written_out_norm_keeps,
+    scratch=lambda op: [spec_of("float32", (3, *op.input(0).axes))],
+)
+mark("RMSNormalization", "SimplifiedLayerNormalization", gradient=FROM_INPUTS._replace(eager=_WRITTEN_OUT_NORM))

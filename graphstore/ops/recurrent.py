@@ -2,11 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from fractions import Fraction
 from functools import partial
 from math import prod
 
-from graphstore.ops.registry import Cost, Op, Output, UnknownError, expect_shape, mark, microsoft, rule, shapes, slots
+from graphstore.ir.spec import Spec, spec_of
+from graphstore.ops.axes import Axes
+from graphstore.ops.registry import (
+    Cost,
+    Op,
+    Output,
+    UnknownError,
+    expect_shape,
+    mark,
+    microsoft,
+    rule,
+    shapes,
+    sign,
+    slots,
+)
 from graphstore.ops.training import FROM_BOTH, forward_cost
 
 # For each hidden unit and step: its gates, and the element-wise work that turns them into the new state.
@@ -66,7 +79,13 @@ def recurrent_shape(op: Op) -> list[Output]:
 
 
 mark(*_CELLS, axis_names=lambda op: ["batch", "seq"] if op.attribute("layout", 0) else ["seq", "batch"])
-mark(*_CELLS, reduced_axes=lambda op, slot: (-1,) if slot in (1, 2) else ())
+mark(*microsoft("DynamicQuantizeLSTM"), computes_in=lambda op: "uint8")
+sign(
+    ["RNN", "GRU", "LSTM"],
+    "data weight recurrent_weight bias lengths state cell peepholes",
+    lambda op: Axes([None, ["_", "_", "input"], ["_", "_", "hidden"]], [], summed=["input", "hidden"]),
+    lambda op: [("hidden_size", op.input(2).shape[-1]), ("direction", op.attribute("direction", "forward"))],
+)
 
 
 def _through_time(op: Op, slots: Sequence[int]) -> Cost:
@@ -80,8 +99,11 @@ def _through_time(op: Op, slots: Sequence[int]) -> Cost:
     return Cost(macs=macs) + Cost(flops=forward.flops - 2 * forward.macs)
 
 
-for _cell, (_gates, _) in _CELLS.items():
-    if "::" not in _cell:
-        # Each step keeps its gates and its cell.
-        _kept = partial(lambda gates, op: (None, Fraction(gates + 1)) if gates > 1 else None, _gates)
-        mark(_cell, f"graphstore::{_cell}", gradient=FROM_BOTH._replace(cost=_through_time, keeps=_kept))
+def _gates_and_cells(op: Op, slots: Sequence[int]) -> list[Spec]:
+    """Each step keeps them."""
+    gates = _CELLS[op.costed_as.rpartition("::")[2]][0]
+    return [spec_of(op.output().dtype, (gates + 1, *op.output().axes))] if gates > 1 else []
+
+
+for _cell in ("RNN", "GRU", "LSTM"):
+    mark(_cell, f"graphstore::{_cell}", gradient=FROM_BOTH._replace(cost=_through_time, keeps=_gates_and_cells))

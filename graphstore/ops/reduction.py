@@ -1,7 +1,6 @@
 """Reductions, pools and losses: one FLOP for each element that is folded into a result."""
 
 from collections.abc import Callable
-from fractions import Fraction
 from math import prod
 from typing import Any
 
@@ -142,7 +141,7 @@ mark("ReduceMin", fold=Fold(_reduction(np.min)))
 mark("CumSum", fold=Fold(_cumulative_sum))
 
 mark("ReduceSum", "ReduceMean", "CumSum", "GlobalAveragePool", gradient=LINEAR)
-mark("MaxPool", gradient=FROM_INPUTS._replace(keeps=lambda op: ("int64", Fraction(1))))
+mark("MaxPool", gradient=FROM_INPUTS._replace(keeps=lambda op, slots: [spec_of("int64", op.output().axes)]))
 
 
 def _pool_attributes(op: Op) -> Described:

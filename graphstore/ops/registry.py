@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from graphstore.errors import GraphstoreError
 from graphstore.ir.dims import shape_text
-from graphstore.ir.graph import Attributes, Body, Node, Role, thawed
+from graphstore.ir.graph import IN_PLACE, VIEW, Attributes, Body, Node, Role, thawed
 from graphstore.ir.spec import UNKNOWN, Shape, Spec
 from graphstore.limits import MAX_RANK
 
@@ -71,11 +71,13 @@ class Op:
     attributes: Attributes
     inputs: tuple[Spec | None, ...]
     outputs: tuple[Spec | None, ...]
-    # For a gradient: the operator that it differentiates.
-    forward: "Op | None" = None
 
     def has_input(self, slot: int) -> bool:
         return slot < len(self.inputs) and self.inputs[slot] is not None
+
+    def count_inputs(self, *slots: int) -> int:
+        """How many of these slots are filled."""
+        return len([slot for slot in slots if self.has_input(slot)])
 
     def has_output(self, slot: int) -> bool:
         return slot < len(self.outputs) and self.outputs[slot] is not None
@@ -126,7 +128,7 @@ class Fold(NamedTuple):
     evaluate: Callable[[Op, list[Any], list[Any]], Any]
     # How elements that are not known pass through: each output element depends on those at its own place, or the
     # elements of the first input, or of all, are only moved. Otherwise every input must be wholly known.
-    holes: Literal["pointwise", "first", "all"] | None = None
+    passes_unknown: Literal["pointwise", "first", "all"] | None = None
     # How many of the inputs it needs the values of; by default, all.
     operands: int | None = None
 
@@ -144,8 +146,14 @@ class Gradient(NamedTuple):
     cost: Callable[[Op, Sequence[int]], Cost] | None = None
     # Each slot's gradient is a node of its own.
     is_separate: bool = False
-    # What it keeps that is neither input nor output: a type (None is the output's), and a size in outputs.
-    keeps: Callable[[Op], tuple[str | None, Fraction] | None] | None = None
+    # What it keeps that is neither input nor output, given the slots whose gradients are wanted.
+    keeps: Callable[[Op, Sequence[int]], Sequence[Spec]] | None = None
+    # What it holds only while it runs.
+    scratch: Callable[[Op], Sequence[Spec]] | None = None
+    # It is this operator, applied to the result's gradient.
+    adjoint: Callable[[Op], str] | None = None
+    # The backward pass where PyTorch runs the operator as several.
+    eager: "Gradient | None" = None
 
 
 # Attributes in the shared vocabulary, one by one, so that those before an unknown size are kept.
@@ -161,48 +169,35 @@ class Signature(NamedTuple):
     attributes: Callable[[Op], Described] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
-    """An operator's cost and traits. A pass asks for a trait, and never tests an operator's name."""
+class Weights(NamedTuple):
+    """What an operator's stored operands are to it."""
 
-    arithmetic: Arithmetic
-    # Its name in the vocabulary that all formats share.
-    op: str
-    family: str
-    # Contractions one after another inside it. With none, its MACs are 0 whatever the shapes.
-    layers: int = 0
-    signature: Signature = field(default_factory=Signature)
     # What a stored tensor is when it fills a slot. In other slots its dtype and size decide.
-    slots: Mapping[int, Role] = field(default_factory=dict)
-    # Bytes read from a slot or written to one, where that is not the whole tensor.
-    reads: Mapping[int, Callable[[Op, int], int]] = field(default_factory=dict)
-    writes: Mapping[int, Callable[[Op, int], int]] = field(default_factory=dict)
-    # Bytes that it sends to other devices.
-    sends: Callable[[Op], int] | None = None
-    # Its first output is its first input's memory under another shape.
-    is_view: bool = False
-    # A weight in its first slot is still that weight in the output, and counts on the node that uses it.
-    carries_weight: bool = False
-    # Gives the same result for the same inputs.
-    is_pure: bool = True
+    slots: Mapping[int, Role] = {}
     # The logical elements of the weight in a slot, where several are packed into each stored one.
     unpacked: Callable[[Op, int], int] | None = None
     # The share of its weights that one token uses.
     active_share: Callable[[Op], Fraction] | None = None
-    # The axes of a contraction's weight that are summed over.
-    reduced_axes: Callable[[Op, int], Sequence[int]] = lambda op, slot: (-1,)
-    # By default, its family's.
-    gradient: Gradient | None = None
-    # It is attention that can count only the pairs that a causal mask allows; or it always has such a mask.
-    takes_causal_mask: bool = False
-    is_causal: bool = False
-    # A mask may be made with it, by comparing positions.
-    orders_positions: bool = False
-    # It works on each head apart: the axis along which the heads lie, in its inputs and then in its outputs.
-    head_axes: tuple[tuple[int, ...], tuple[int, ...]] | None = None
-    # The slots that hold an attention cache before the step, and after it.
-    cache_inputs: tuple[int, ...] = ()
-    cache_outputs: tuple[int, ...] = ()
+    # Its lists of attributes are stored data, and those named here are parameters.
+    parameter_attributes: tuple[str, ...] | None = None
+    # The type that a contraction computes in, where it converts its input to meet its weights.
+    computes_in: Callable[[Op], str | None] | None = None
+
+
+class Traffic(NamedTuple):
+    """The bytes that an operator moves, where it does not read each input and write each output once."""
+
+    reads: Mapping[int, Callable[[Op, int], int]] = {}
+    writes: Mapping[int, Callable[[Op, int], int]] = {}
+    # To other devices.
+    sends: Callable[[Op], int] | None = None
+    # The slot whose bytes are all that it touches of its first input, when it runs in place.
+    update_slot: int | None = None
+
+
+class Inference(NamedTuple):
+    """What shape inference needs of an operator, beside its shape rule."""
+
     # Raises MismatchError for operands that onnx's inference lets through, and that could not run.
     check: Callable[[Op], None] | None = None
     fold: Fold | None = None
@@ -214,69 +209,108 @@ class Rule:
     states_max_size: Callable[[Op], bool] | None = None
     # That size is the number of true elements of the mask in this slot.
     mask_slot: int | None = None
-    # It turns each element of a mask into its opposite; or it only moves elements, and repeats all equally often.
-    negates: bool = False
-    repeats: bool = False
     # The slot with the attention's total length, which is taken as past plus new where its value is not known.
     total_length_slot: int | None = None
-    # Its lists of attributes are stored data, and those named here are parameters.
-    parameter_attributes: tuple[str, ...] | None = None
+    # The results of a body that are the node's own outputs, in their order.
+    body_results: Callable[[Node, Body], Sequence[int]] | None = None
+
+
+class Traits(NamedTuple):
+    """What an operator does, as far as passes need to know."""
+
+    # Gives the same result for the same inputs.
+    is_pure: bool = True
+    # Its first output is its first input's memory under another shape; or it is written over that input.
+    is_view: bool = False
+    is_in_place: bool = False
     # It stands for an input or a stored tensor, and its attributes hold only that one's name or data.
     is_source: bool = False
     # It moves no bytes: its tensors are there already, or are written by the nodes of its bodies.
     is_silent: bool = False
-    # Its output is its input, shape and all.
+    # Its output is its input, shape and all; or it changes only the element type.
     is_identity: bool = False
-    # It changes only the element type.
     is_cast: bool = False
-    # The slot whose bytes are all that it touches of its first input, when it runs in place.
-    update_slot: int | None = None
-    # It needs its input's shape and not its data.
-    reads_only_shape: bool = False
     # It makes a tensor of one value from a shape. Some files store their weights so.
     is_fill: bool = False
-    # Its output counts from its first input, in steps of its third.
-    counts: bool = False
     # It picks rows of a table.
     is_lookup: bool = False
+    # A weight in its first slot is still that weight in the output, and counts on the node that uses it.
+    carries_weight: bool = False
+    # It needs its input's shape and not its data.
+    reads_only_shape: bool = False
     # Integers that pass through it are a weight, not indices.
     dequantizes: bool = False
     quantizes: bool = False
-    # Its output is the sum of its inputs; or its outputs are the parts of its input.
-    adds: bool = False
-    splits: bool = False
     # Dynamic quantisation scales the output of an operator that `awaits_scale` with one that `applies_scale`.
     awaits_scale: bool = False
     applies_scale: bool = False
-    # It weighs scores against each other, as attention must.
-    normalizes_scores: bool = False
+    # Its output is the sum of its inputs; or its outputs are the parts of its input.
+    adds: bool = False
+    splits: bool = False
     # A cache grows through an operator that `extends` its first input, and may pass one that `trims` it.
     extends: bool = False
     trims: bool = False
-    # The results of a body that are the node's own outputs, in their order.
-    handed_over: Callable[[Node, Body], Sequence[int]] | None = None
+    # Its output counts from its first input, in steps of its third. A mask may compare such positions with another.
+    counts: bool = False
+    orders_positions: bool = False
+    # It turns each element of a mask into its opposite; or it only moves elements, and repeats all equally often.
+    negates: bool = False
+    repeats: bool = False
+
+
+_GROUPS: dict[str, Any] = {"weights": Weights, "traffic": Traffic, "inference": Inference, "traits": Traits}
+_GROUP_OF = {name: group for group, kind in _GROUPS.items() for name in kind._fields}
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """All that is known of an operator. A pass asks its rule, and never tests a format's name for it."""
+
+    arithmetic: Arithmetic
+    # Its name in the vocabulary that all formats share.
+    op: str
+    family: str
+    # Contractions one after another inside it. With none, its MACs are 0 whatever the shapes.
+    layers: int = 0
+    signature: Signature = field(default_factory=Signature)
+    # By default, its family's.
+    gradient: Gradient | None = None
+    weights: Weights = field(default_factory=Weights)
+    traffic: Traffic = field(default_factory=Traffic)
+    inference: Inference = field(default_factory=Inference)
+    traits: Traits = field(default_factory=Traits)
+
+    def changed(self, **facts: Any) -> "Rule":
+        """Each keyword is a field of the rule, or of one of its groups."""
+        own: dict[str, Any] = {}
+        for name, value in facts.items():
+            if group := _GROUP_OF.get(name):
+                own[group] = own.get(group, getattr(self, group))._replace(**{name: value})
+            else:
+                own[name] = value
+        return replace(self, **own)
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*operators: str, family: str, op: str | None = None, **traits: Any) -> Callable[[_Function], _Function]:
+def rule(*operators: str, family: str, op: str | None = None, **facts: Any) -> Callable[[_Function], _Function]:
     """Binds a function to operators, named as `Conv` or `com.microsoft::FusedConv`."""
 
     def register(function: _Function) -> _Function:
         for operator in operators:
             if operator in RULES:
                 raise GraphstoreError(f"{operator} already has a cost rule")
-            RULES[operator] = Rule(function, op or operator.rpartition("::")[2], family, **traits)
+            RULES[operator] = Rule(function, op or operator.rpartition("::")[2], family).changed(**facts)
         return function
 
     return register
 
 
-def mark(*operators: str, **traits: Any) -> None:
-    """Gives traits to some of the operators that share a rule."""
+def mark(*operators: str, **facts: Any) -> None:
+    """Says more of some of the operators that share a rule."""
     for operator in operators:
-        RULES[operator] = replace(RULES[operator], **traits)
+        RULES[operator] = RULES[operator].changed(**facts)
 
 
 def sign(
@@ -295,11 +329,20 @@ def _uncosted(op: Op) -> Cost:
 
 
 # Nothing is assumed of an operator with no rule.
-_NO_TRAITS = Rule(_uncosted, "", "unknown", is_pure=False)
+_NO_RULE = Rule(_uncosted, "", "unknown").changed(is_pure=False)
 
 
 def traits_of(operator: str) -> Rule:
-    return RULES.get(operator, _NO_TRAITS)
+    return RULES.get(operator, _NO_RULE)
+
+
+def is_view(item: Op | Node) -> bool:
+    """By its operator, or because its source says so of this node."""
+    return traits_of(item.costed_as).traits.is_view or VIEW in item.attributes
+
+
+def is_in_place(item: Op | Node) -> bool:
+    return traits_of(item.costed_as).traits.is_in_place or IN_PLACE in item.attributes
 
 
 def slots(**by_role: tuple[int, ...] | range) -> dict[int, Any]:
@@ -352,8 +395,8 @@ def sizes_in(op: Op, slot: int) -> list[int | None]:
         raise MismatchError(f"input {slot} lists more than {MAX_RANK} axes")
     if spec.value is None:
         return [None] * count
-    holes = [False] * count if spec.holes is None else spec.holes.ravel().tolist()
-    return [None if hole else int(size) for size, hole in zip(spec.value.ravel().tolist(), holes)]
+    unknown = [False] * count if spec.unknown is None else spec.unknown.ravel().tolist()
+    return [None if is_unknown else int(size) for size, is_unknown in zip(spec.value.ravel().tolist(), unknown)]
 
 
 def broadcast(*operands: Shape) -> Shape:

@@ -148,10 +148,12 @@ def resize_shape(op: Op) -> list[Output]:
                     [None if axis in axes or axis - len(shape) in axes else size for axis, size in enumerate(shape)],
                 )
             ]
-        holes = [False] * len(scales) if spec.holes is None else spec.holes.ravel()
+        unknown = [False] * len(scales) if spec.unknown is None else spec.unknown.ravel()
         if len(scales) != len(before):
             raise MismatchError(f"there are {len(scales)} scales for {len(before)} axes")
-        after = [None if hole else scaled_size(size, scale) for size, scale, hole in zip(before, scales, holes)]
+        after = [
+            None if is_unknown else scaled_size(size, scale) for size, scale, is_unknown in zip(before, scales, unknown)
+        ]
     if len(after) != len(before):
         raise MismatchError(f"there are {len(after)} sizes for {len(before)} axes")
     for axis, size in zip(axes, after):

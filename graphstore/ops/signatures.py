@@ -30,7 +30,7 @@ def summed_axes(op: Op, slot: int) -> list[int]:
     axes = axes_of(op)
     if axes is None or slot >= len(axes.inputs):
         return []
-    summed = set(axes.summed)
+    summed = set(axes.summed) if axes.depths is None else {axes.depths.get(slot)}
     return [axis for axis, name in enumerate(axes.inputs[slot] or ()) if summed.intersection(factors_in(name))]
 
 
@@ -63,7 +63,11 @@ def operators_named(name: str) -> list[str]:
     if "::" in name:
         return [name] if name in RULES else []
     own = [operator for operator in RULES if operator.rpartition("::")[2] == name]
-    shared = [operator for operator, rule in RULES.items() if rule.op == name and not _is_onnx(operator)]
+    shared = [
+        operator
+        for operator, rule in RULES.items()
+        if rule.op == name and not _is_onnx(operator) and "graphstore::" not in operator
+    ]
     if name in RULES:
         own = [name]
     return list(dict.fromkeys(own + shared))

@@ -1,6 +1,7 @@
 """Mamba-2's scan, counted as transformers computes it."""
 
-from graphstore.ops.registry import Cost, Op, Output, rule, shapes, slots
+from graphstore.ops.axes import Axes
+from graphstore.ops.registry import Cost, Op, Output, rule, shapes, sign, slots
 from graphstore.ops.training import FROM_INPUTS, forward_cost
 
 SELECTIVE_SCAN = "graphstore::SelectiveScan"
@@ -12,8 +13,6 @@ SELECTIVE_SCAN = "graphstore::SelectiveScan"
     family="attention",
     layers=2,
     slots=slots(weight=(4, 5)),
-    reduced_axes=lambda op, slot: (),
-    head_axes=((-1, -1, -1, -1, -1, -1, -3), (-1, -3)),
     gradient=FROM_INPUTS._replace(cost=lambda op, slots: forward_cost(op) + forward_cost(op)),
 )
 def selective_scan(op: Op) -> Cost:
@@ -38,3 +37,19 @@ def selective_scan(op: Op) -> Cost:
 @shapes(SELECTIVE_SCAN)
 def result_and_state(op: Op) -> list[Output]:
     return [(op.input(slot).dtype, op.input(slot).axes) for slot in (0, 6)]
+
+
+def _scan_axes(op: Op) -> Axes:
+    """The heads of a group share their B and C, as query heads share a key."""
+    _, heads, width, size = op.input(6).shape
+    data, shared, each = (["batch", "step", last] for last in ("head*v", "kv_head*d", "head"))
+    state, sizes = (
+        ["batch", "head", "v", "d"],
+        {"head": heads, "kv_head": op.input(1).shape[-1] // size, "d": size, "v": width},
+    )
+    return Axes(
+        [data, shared, shared, each, ["head"], ["head"], state], [data, state], whole=["step", "d"], sizes=sizes
+    )
+
+
+sign(SELECTIVE_SCAN, "data B C step A D state history", _scan_axes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphstore.ir.graph import ELEMENTWISE_NODE
+from graphstore.ir.graph import ELEMENTWISE_NODE, OUTPUT_DTYPES
 from graphstore.ir.spec import Spec, spec_with_value
 from graphstore.ops import tflite_shapes as shape
 from graphstore.ops.axes import Axes, numbered, rank_of
@@ -31,8 +31,6 @@ from graphstore.ops.registry import (
 from graphstore.ops.sampling import BILINEAR_FLOPS, OVERLAP_FLOPS
 
 DOMAIN = "tflite"
-# Present where an output's type is not that of the first input.
-OUTPUT_DTYPES = "output_dtypes"
 
 
 def like(shared: str, names: str, result: Callable[[Op], Sequence[Any]], **traits: Any) -> None:
@@ -50,14 +48,16 @@ def like(shared: str, names: str, result: Callable[[Op], Sequence[Any]], **trait
     counts_activation = model.layers and model.family != "recurrent"
     traits = {"check": None, "arithmetic": arithmetic if counts_activation else with_activation} | traits
     for name in names.split():
-        RULES[f"{DOMAIN}::{name}"] = replace(model, **traits)
+        RULES[f"{DOMAIN}::{name}"] = model.changed(**traits)
         shapes(f"{DOMAIN}::{name}")(outputs)
 
 
 def _typed(result: Any, dtype: str | None) -> Output:
     if not isinstance(result, Spec):
         return dtype, result
-    return (dtype, result.shape) if result.value is None else spec_with_value(result.value.astype(dtype), result.holes)
+    return (
+        (dtype, result.shape) if result.value is None else spec_with_value(result.value.astype(dtype), result.unknown)
+    )
 
 
 def _as(shared: str) -> Callable[[Op], list[Any]]:
@@ -122,18 +122,17 @@ def _fully_connected(op: Op) -> Cost:
     return Cost(macs=op.output().elements * op.input(1).shape[-1]) + extras(op, 2)
 
 
-like("Conv", "CONV_2D", shape.conv_2d, reduced_axes=lambda op, slot: (1, 2, 3))
-like("Conv", "DEPTHWISE_CONV_2D", shape.depthwise, arithmetic=_depthwise, reduced_axes=lambda op, slot: (1, 2))
-like("Conv", "CONV_3D", shape.conv_3d, arithmetic=_conv_3d, reduced_axes=lambda op, slot: (0, 1, 2, 3))
+like("Conv", "CONV_2D", shape.conv_2d)
+like("Conv", "DEPTHWISE_CONV_2D", shape.depthwise, arithmetic=_depthwise)
+like("Conv", "CONV_3D", shape.conv_3d, arithmetic=_conv_3d)
 _TRANSPOSED: dict[str, Any] = {"arithmetic": _transposed_conv, "slots": slots(weight=(1, 2), constant=(3,))}
 like(
     "ConvTranspose",
     "TRANSPOSE_CONV Convolution2DTransposeBias",
     shape.transposed,
-    reduced_axes=lambda op, slot: (1, 2, 3),
     **_TRANSPOSED,
 )
-like("ConvTranspose", "CONV_3D_TRANSPOSE", shape.transposed, reduced_axes=lambda op, slot: (0, 1, 2, 4), **_TRANSPOSED)
+like("ConvTranspose", "CONV_3D_TRANSPOSE", shape.transposed, **_TRANSPOSED)
 like("Gemm", "FULLY_CONNECTED", shape.fully_connected, arithmetic=_fully_connected)
 like("MatMul", "BATCH_MATMUL", _as("com.microsoft::FusedMatMul"))
 
@@ -284,8 +283,8 @@ like(
 like("SequenceEmpty", "CALL_ONCE HASHTABLE_IMPORT", lambda op: [], op="Initialize", is_silent=True)
 like("SequenceEmpty", "HASHTABLE HASHTABLE_SIZE", lambda op: [[1]], op="HashTable", is_pure=False)
 like("Gather", "HASHTABLE_FIND", lambda op: [op.input(1).axes], fold=None)
-RULES[f"{DOMAIN}::WHILE"] = replace(
-    RULES["Loop"], handed_over=lambda node, body: body.outputs if body is (node.bodies or {}).get("body") else ()
+RULES[f"{DOMAIN}::WHILE"] = RULES["Loop"].changed(
+    body_results=lambda node, body: body.outputs if (node.bodies or {}).get("body") == body else ()
 )
 
 
@@ -310,3 +309,15 @@ for _name, _filters in (
     ("CONV_3D_TRANSPOSE", "taps out in"),
 ):
     mark(f"{DOMAIN}::{_name}", signature=conv_signature("data weight bias output_shape", _filters, is_transposed=True))
+
+
+def _hybrid(op: Op) -> str | None:
+    """Given float data and integer weights, a kernel quantises the data first."""
+    data, weight, *_ = (*op.inputs, None, None)
+    return "int8" if data and weight and data.dtype == "float32" and weight.dtype in ("int8", "uint8", "int4") else None
+
+
+mark(
+    *(f"{DOMAIN}::{name}" for name in ("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D")),
+    computes_in=_hybrid,
+)

@@ -2,11 +2,11 @@
 
 from fractions import Fraction
 
-from graphstore.ir.graph import UNIFORM_ROUTING
-from graphstore.ops.experts import bytes_reached
+from graphstore.ops.axes import Axes, numbered, rank_of
+from graphstore.ops.experts import UNIFORM_ROUTING, bytes_reached, grouped_axes, held_share
 from graphstore.ops.indexing import selected_rows
 from graphstore.ops.matmul import extras, matmul, product_rule
-from graphstore.ops.registry import Cost, Op, free, mark, rule, slots
+from graphstore.ops.registry import Cost, Op, free, mark, rule, sign, slots
 from graphstore.ops.training import PRODUCT
 
 
@@ -35,16 +35,13 @@ def grouped_product(op: Op) -> Cost:
     left, right = op.input(0).shape, op.input(1).shape
     # In a weight's gradient the groups divide the shared axis between them.
     outputs = left[0] * right[1] if len(left) == len(right) == 2 else op.output().elements
-    return Cost(macs=outputs * left[-1]) + extras(op, 3)
+    share = held_share(op, 1) if len(right) == 3 else 1
+    return Cost(macs=int(outputs * left[-1] * share)) + extras(op, 3)
 
 
 def _stack_read(op: Op, slot: int) -> int:
     is_routed = UNIFORM_ROUTING in op.attributes
     return bytes_reached(op, slot, op.input(0).shape[-2], _routed_share(op)) if is_routed else op.input(slot).bytes
-
-
-def _shared_axis(op: Op, slot: int) -> tuple[int, ...]:
-    return ((-1,), (-2,))[slot] if slot < 2 else ()
 
 
 # Stacked experts that are run as one batched product, and their biases, picked by each row's expert.
@@ -56,10 +53,25 @@ def stacked_product(op: Op) -> Cost:
     return Cost(macs=int(matmul(op).macs * (_routed_share(op) if UNIFORM_ROUTING in op.attributes else 1)))
 
 
-mark("graphstore::GroupedMatMul", "graphstore::ExpertMatMul", reduced_axes=_shared_axis, gradient=PRODUCT)
+mark("graphstore::GroupedMatMul", "graphstore::ExpertMatMul", gradient=PRODUCT)
 rule("graphstore::ExpertGather", op="Gather", family="movement", reads={0: selected_rows}, active_share=_routed_share)(
     free
 )
+
+
+def _stacked_axes(op: Op) -> Axes:
+    left = ["expert", "m", "k"][-rank_of(op) :]
+    return Axes([left, ["expert", "k", "n"]], [["expert", "m", "n"]], summed=["k"])
+
+
+def _picked_axes(op: Op) -> Axes:
+    inner, rows = numbered(rank_of(op) - 1), numbered(rank_of(op, 1), "row")
+    return Axes([["expert", *inner], rows], [[*rows, *inner]])
+
+
+sign("graphstore::GroupedMatMul", "left right groups bias offsets", grouped_axes)
+sign("graphstore::ExpertMatMul", "left right", _stacked_axes)
+sign("graphstore::ExpertGather", "data indices", _picked_axes)
 
 
 def _unpacked(op: Op, slot: int) -> int:

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from graphstore.analysis import analyse
-from graphstore.analysis.results import Analysis, Sizes
+from graphstore.analysis.results import Sizes
 from graphstore.db.connection import Database
 from graphstore.db.result import COUNT, FLAG, TEXT, Result, result_of, stack
 from graphstore.db.rows import StoredModel, node_rows
 from graphstore.errors import GraphstoreError, ModelError, QueryError, did_you_mean, some_names
-from graphstore.ir.graph import Graph
 from graphstore.pipeline.batch import FlagCheck, sizes_from
-from graphstore.pipeline.recost import graph_at, tasks_on_models
+from graphstore.pipeline.recost import analyser, tasks_on_models
 from graphstore.pipeline.workers import TaskResult, Workers, guarded_task, run_in_order
 from graphstore.rewrites import Recipe
 
@@ -145,18 +143,6 @@ def _results(
     return [done[model_id] for model_id in model_ids if model_id in done]
 
 
-def _analyser(graph: Graph) -> Callable[[dict[str, int]], Analysis]:
-    """Analyses the graph at any sizes, and does only once the work that needs none."""
-    latest: Analysis | None = None
-
-    def at(dims: dict[str, int]) -> Analysis:
-        nonlocal latest
-        latest = analyse(graph_at(graph, Sizes(dims)), Sizes(dims), latest)
-        return latest
-
-    return at
-
-
 def _sentences(texts: Iterable[str]) -> str | None:
     return ". ".join(text.rstrip(".") for text in texts) or None
 
@@ -164,7 +150,7 @@ def _sentences(texts: Iterable[str]) -> str | None:
 def _fit(stored: StoredModel, name: str, dims: dict[str, int], capacity: int, weights_elsewhere: bool) -> TaskResult:
     def measure(size: int) -> _Point:
         try:
-            analysis = analysed(dims | {name: size})
+            analysis = analysed(Sizes(dims | {name: size})).analysis
         except ModelError as error:
             return _Point(size, None, {}, str(error))
         result.accepted_flags = analysis.shapes.binding.accepted_flags
@@ -178,7 +164,7 @@ def _fit(stored: StoredModel, name: str, dims: dict[str, int], capacity: int, we
         return _Point(size, needed, row, _sentences(analysis.assumptions))
 
     with guarded_task() as result:
-        analysed = _analyser(stored.to_graph())
+        analysed = analyser(stored.to_graph())
         least = measure(0 if name == "past" else 1)
         is_solvable = f"--dim {name}" in result.accepted_flags
         for size in (2**power for power in range(1, 11) if is_solvable):
@@ -265,13 +251,13 @@ def _steps(stored: StoredModel, prompt: int, generate: int, batches: Sequence[in
     """For each batch: the nodes of the prefill and of the middle step of decoding, and the most memory of any step."""
     with guarded_task() as result:
         graph = stored.to_graph()
-        analysed, is_served = _analyser(graph), graph.recipe and Recipe.from_text(graph.recipe).serving
+        analysed, is_served = analyser(graph), graph.recipe and Recipe.from_text(graph.recipe).serving
         for batch in batches:
-            prefill = analysed({"batch": batch, "seq": prompt, "past": 0})
+            prefill = analysed(Sizes({"batch": batch, "seq": prompt, "past": 0})).analysis
             if not {"--dim batch", "--dim seq", "--dim past"} <= prefill.shapes.binding.accepted_flags:
                 break
             middle, last = (
-                analysed({"batch": batch, "seq": 1, "past": prompt + done})
+                analysed(Sizes({"batch": batch, "seq": 1, "past": prompt + done})).analysis
                 for done in ((generate - 1) // 2, generate - 1)
             )
             tables = [node_rows(prefill), node_rows(middle)]

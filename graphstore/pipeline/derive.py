@@ -8,18 +8,21 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
+from graphstore.pipeline.recost import deriver_of
 from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
+from graphstore.analysis.verify import defects
 from graphstore.db import catalog
 from graphstore.db.catalog import Record, among, labels_from
 from graphstore.db.connection import Database
 from graphstore.db.rows import StoredModel, rows_of
 from graphstore.db.writer import Entry, store_models
 from graphstore.errors import GraphstoreError, NotApplicableError, some_names
+from graphstore.formats.trace import retraced
 from graphstore.pipeline.outcomes import BatchError, Outcome, Progress, Status, raise_failures
-from graphstore.pipeline.recost import Done, graph_at, run_on_models
+from graphstore.pipeline.recost import Done, run_on_models, tasks_on_models
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task
-from graphstore.rewrites import Recipe
+from graphstore.rewrites import Deriver, Recipe
 
 # A variant has its base's `ingested_at`. So one that a crash left behind is still found afterwards.
 _STALE = """source IS NULL AND model_id IN (
@@ -140,10 +143,33 @@ def _round(
 def derive_rows(stored: StoredModel, variant: _Variant) -> TaskResult:
     with guarded_task() as result:
         graph = stored.to_graph()
-        for node in graph.nodes:
-            node.execution_time_us = node.device = node.exec_order = None  # they were measured on the base
-        if variant.dims is not None:
-            graph = graph_at(replace(graph, dims=variant.dims), Sizes())
-        graph = replace(variant.recipe.apply(graph), base_model=variant.base_model)
-        result.rows = rows_of(analyse(graph, Sizes()))
+        base = graph if variant.dims is None else replace(graph, dims=variant.dims)
+        analysis = deriver_of(base).variant(variant.recipe, Sizes())
+        result.rows = rows_of(replace(analysis, graph=replace(analysis.graph, base_model=variant.base_model)))
+    return result
+
+
+def variant_defects(database: Database) -> list[tuple[str, str, int]]:
+    """For each variant that contradicts itself: its name, the first defect, and the number of nodes with one."""
+    with database.reading() as connection:
+        ids = [record.model_id for record in catalog.records(connection, "recipe IS NOT NULL")]
+    found = []
+    for record, task in tasks_on_models(database, ids, lambda record, stored: partial(_verify, stored)):
+        result = task()
+        problems = [str(result.error)] if result.error else [point["defect"] for point in result.points]
+        found += [(record.name, f"is no valid graph: {problems[0]}", len(problems))] if problems else []
+    return found
+
+
+def _verify(stored: StoredModel) -> TaskResult:
+    with guarded_task() as result:
+        graph = stored.to_graph()
+        # One that is unknown at its own sizes was made at others.
+        graph = replace(graph, dims=graph.specialised_dims or graph.dims, conditions=[])
+        problems = {graph.nodes[node_id].name: text for node_id, text in defects(analyse(graph, Sizes())).items()}
+        if problems and stored.base:  # what the file itself gets wrong is no damage
+            base = replace(stored.base.to_graph(), dims=graph.dims)
+            for node_id in defects(analyse(base, Sizes())):
+                problems.pop(base.nodes[node_id].name, None)
+        result.points = [{"defect": text} for text in problems.values()]
     return result

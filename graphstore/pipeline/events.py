@@ -66,7 +66,7 @@ class _Scope:
             self.by_name[node.name].append(node)
             self.by_output[node.output_name].append(node)
             # The runtime turns these into weights before it numbers the rest.
-            if traits_of(node.op_type).is_source:
+            if traits_of(node.op_type).traits.is_source:
                 constants += not node.is_inlined
                 continue
             if numbered := re.fullmatch(rf"{re.escape(node.op_type)}_([0-9]{{1,9}})", node.name):
@@ -138,7 +138,7 @@ class Matcher:
         source = self.nodes[owner].source
         while source is not None:
             node = self.nodes[source]
-            if node.is_constant or traits_of(node.op_type).reads_only_shape:
+            if node.is_constant or traits_of(node.op_type).traits.reads_only_shape:
                 return True
             source = node.source
         return False

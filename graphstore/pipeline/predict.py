@@ -22,7 +22,7 @@ from graphstore.db.statement import query_errors
 from graphstore.errors import GraphstoreError, ModelError, some_names
 from graphstore.metrics import LATENCY
 from graphstore.pipeline.batch import FlagCheck
-from graphstore.pipeline.recost import analysis_at, tasks_on_models
+from graphstore.pipeline.recost import analyser, tasks_on_models
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task, run_in_order
 from graphstore.prediction.calibration import LEAST_MODELS, Calibration, calibrate, families_of
 from graphstore.prediction.fitting import Runs
@@ -76,12 +76,13 @@ class _Latency(NamedTuple):
 
 def _work_at(stored: StoredModel, each_sizes: Sequence[Sizes], keeps_stored_sizes: bool) -> TaskResult:
     with guarded_task() as result:
-        graph, analysis = stored.to_graph(), None
+        graph = stored.to_graph()
         if not keeps_stored_sizes:
             graph = replace(graph, dims={})
+        analysed = analyser(graph)
         for sizes in each_sizes:
             try:
-                analysis, fixed = analysis_at(graph, sizes, analysis)
+                analysis, fixed = analysed(sizes)
             except ModelError as error:
                 result.points.append({"work": _Work(sizes.dims, [], None, str(error))})
                 result.accepted_flags |= sizes.flags

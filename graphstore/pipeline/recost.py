@@ -11,7 +11,6 @@ import pyarrow as pa
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.analysis import analyse
-from graphstore.analysis.deployment import as_written
 from graphstore.analysis.results import Analysis, Sizes
 from graphstore.db import catalog
 from graphstore.db.catalog import OLDER_RULES, Record, among
@@ -26,7 +25,7 @@ from graphstore.pipeline.batch import Batcher, sizes_from
 from graphstore.pipeline.outcomes import Outcome, Progress
 from graphstore.pipeline.resizing import Resized, resized, without_fixed
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task, run_in_order
-from graphstore.rewrites import Recipe
+from graphstore.rewrites import Deriver, Recipe
 
 _NODES_PER_FETCH = 120_000
 
@@ -172,29 +171,46 @@ def tasks_on_models(database: Database, model_ids: list[int], task: _Work) -> It
         yield from ((record, task(record, stored.pop(record.model_id))) for record in records)
 
 
-def graph_at(graph: Graph, sizes: Sizes) -> Graph:
-    """A trace may hold only at some sizes. At others it is made again, and so is a variant of it."""
-    if graph.recipe is None or not graph.conditions:
-        return retraced(graph, sizes)
-    fresh = retraced(written := as_written(graph), sizes)
-    if fresh.nodes is written.nodes:
-        return replace(graph, conditions=fresh.conditions)
-    fresh = replace(fresh, dims=(graph.dims or {}) | sizes.dims)
-    return replace(Recipe.from_text(graph.recipe).apply(fresh), base_model=graph.base_model, dims=graph.dims)
+def analyser(graph: Graph) -> Callable[[Sizes], Resized]:
+    """Analyses a stored model at any sizes, and does only once the work that needs none.
+
+    A trace, or a variant, may hold only at some sizes. At others it is made again from its config or its base.
+    The function raises FixedSizeError for a size that the file fixes and the graph cannot follow.
+    """
+    latest: Analysis | None = None
+
+    def as_stored(sizes: Sizes) -> Resized:
+        nonlocal latest
+        latest = analyse(graph if graph.recipe else retraced(graph, sizes), sizes, latest)
+        return resized(graph, sizes, latest)
+
+    if graph.base is None or graph.recipe is None:
+        return as_stored
+    deriver, recipe = deriver_of(graph), Recipe.from_text(graph.recipe)
+
+    def derived(sizes: Sizes) -> Resized:
+        base = deriver.base_at(sizes)
+        fixed = resized(base.graph, sizes, base).fixed
+        analysis = deriver.variant(recipe, sizes)
+        variant = replace(analysis.graph, base_model=graph.base_model, metadata=graph.metadata)
+        return Resized(replace(analysis, graph=variant), fixed)
+
+    return derived
 
 
-def analysis_at(graph: Graph, sizes: Sizes, earlier: Analysis | None = None) -> Resized:
-    """Raises FixedSizeError for a size that the file fixes and the graph cannot follow."""
-    return resized(graph, sizes, analyse(graph_at(graph, sizes), sizes, earlier))
+def deriver_of(graph: Graph) -> Deriver:
+    """For a base; or for a variant's base, at the variant's own sizes."""
+    base = graph if graph.base is None else replace(graph.base, dims=graph.dims, guessed_dims=graph.guessed_dims)
+    return Deriver(base, retraced)
 
 
-def _as_near_as_it_goes(graph: Graph, sizes: Sizes, earlier: Analysis | None, result: TaskResult) -> Resized:
+def _as_near_as_it_goes(graph: Graph, analysed: Callable[[Sizes], Resized], sizes: Sizes, result: TaskResult) -> Resized:
     """A model that cannot be resized keeps the file's size, as one with no such dimension does."""
     try:
-        found = analysis_at(graph, sizes, earlier)
+        found = analysed(sizes)
     except FixedSizeError as error:
         result.fixed_reason = str(error)
-        found = analysis_at(graph, without_fixed(graph, sizes), earlier)
+        found = analysed(without_fixed(graph, sizes))
     result.accepted_flags |= found.analysis.shapes.binding.accepted_flags
     return found
 
@@ -204,24 +220,23 @@ def cost_again(stored: StoredModel, sizes: Sizes, swept_dims: Sequence[dict[str,
         graph = stored.to_graph()
         for node in graph.nodes:
             node.execution_time_us = None  # the writer puts back those that hold for the new sizes
-        analysis = _as_near_as_it_goes(graph, sizes, None, result).analysis
-        result.rows = rows_of(analysis)
+        analysed = analyser(graph)
+        result.rows = rows_of(_as_near_as_it_goes(graph, analysed, sizes, result).analysis)
         for dims in swept_dims:
             with suppress(ModelError):  # today's rules refuse these sizes, so the point goes
-                result.points.append(_point(analysis_at(graph, Sizes(dims), analysis)))
+                result.points.append(_point(analysed(Sizes(dims))))
     return result
 
 
 def sweep_totals(stored: StoredModel, grid: Sequence[Sizes]) -> TaskResult:
     with guarded_task() as result:
-        graph = stored.to_graph()
-        points, analysis = {}, None
+        graph, points = stored.to_graph(), dict[object, dict[str, Any]]()
+        analysed = analyser(graph)
         for sizes in grid:
-            found = _as_near_as_it_goes(graph, sizes, analysis, result)
-            analysis = found.analysis
-            result.unknown_reason = result.unknown_reason or analysis.costs.first_unknown_reason
+            found = _as_near_as_it_goes(graph, analysed, sizes, result)
+            result.unknown_reason = result.unknown_reason or found.analysis.costs.first_unknown_reason
             # A model that lacks a swept dimension gives the same binding again.
-            points.setdefault(tuple(analysis.shapes.binding.dims.items()), _point(found))
+            points.setdefault(tuple(found.analysis.shapes.binding.dims.items()), _point(found))
         result.points = list(points.values())
     return result
 

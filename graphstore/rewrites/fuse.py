@@ -4,19 +4,20 @@ A kernel runs where its last node stood, and nodes join only if all that depends
 wait on each other in a cycle. Nor do they join if holding their operands at once would raise the peak.
 """
 
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush
 
 import numpy as np
 
-from graphstore.analysis.kernels import Dataflow
+from graphstore.analysis.attention import WrittenOut, written_out_attention
+from graphstore.analysis.kernels import Dataflow, number_kernels
+from graphstore.analysis.memory import lifetimes_of
+from graphstore.analysis.structure import NO_ID
 from graphstore.errors import NotApplicableError
-from graphstore.fusions import EPILOGUES, kind_of, steps_of
-from graphstore.ir.dtypes import bytes_for
-from graphstore.ir.graph import VIEW, Graph
+from graphstore.fusions import EPILOGUES, steps_of
+from graphstore.ir.graph import Graph
+from graphstore.ops.training import SAVE_NODE
 from graphstore.rewrites.draft import Draft
 
 # Between a softmax and its products, and within a written-out normalisation.
@@ -29,10 +30,9 @@ _MAX_REDUCTIONS = 2
 def fuse(draft: Draft) -> Graph:
     if not draft.nodes:
         raise NotApplicableError("it has no nodes to fuse")
-    _read_as_stored(draft)
     fuser = _Fuser(draft)
-    for node_id in fuser.nodes_of(steps_of("attention")[2]):
-        fuser.join_attention(node_id)
+    for found in written_out_attention(draft.analysis.structure, draft.is_folded):
+        fuser.join_attention(found)
     for node_id in fuser.nodes_of(steps_of("normalisation")[0]):
         fuser.join_normalisation(node_id)
     for node_id in fuser.flow.working:
@@ -41,39 +41,12 @@ def fuse(draft: Draft) -> Graph:
     for pattern in ("element-wise", *EPILOGUES, "residual norm", "transposed product", "padded convolution"):
         fuser.join_pairs(pattern)
     fuser.join_pairs("rearrangement")
-    draft.nodes = [replace(node, kernel=kernel) for node, kernel in zip(draft.nodes, fuser.numbers())]
+    for node_id in fuser.flow.working:
+        if draft.nodes[node_id].costed_as == SAVE_NODE and (writers := fuser.writers(node_id)):
+            fuser.join([node_id, *writers], None)
+    kernels = number_kernels(draft.analysis.structure, {n: kernel.step for n, kernel in fuser.kernels.items()})
+    draft.nodes = [replace(node, kernel=kernel) for node, kernel in zip(draft.nodes, kernels)]
     return draft.finish()
-
-
-def _read_as_stored(draft: Draft) -> None:
-    """A kernel converts its operands as it reads them, so a dequantised tensor is its integers."""
-    specs, results = draft.specs, set(draft.outputs)
-    stored: dict[int, int] = {}
-    for node_id in draft.topology.order:
-        node, rule = draft.nodes[node_id], draft.rule(node_id)
-        if not rule.carries_weight or not node.inputs or not node.outputs:
-            continue
-        source, result = node.inputs[0], node.outputs[0]
-        if source is None or result is None:
-            continue
-        dtype = draft.dtype(source)
-        if draft.is_constant[node_id]:
-            scales = [t for t in node.inputs[1:] if t is not None and draft.roles[t] == "quantization"]
-            size = stored.get(source, specs[source].bytes or 0) + sum(specs[t].bytes or 0 for t in scales)
-            if draft.weight_behind(source) and 0 < size < (specs[result].bytes or 0):
-                stored[result] = size
-                draft.deploy(result, dtype, bytes=size)
-            continue
-        is_narrower = (bytes_for(dtype, 8) or 0) <= (bytes_for(specs[result].dtype, 8) or -1)
-        views = list(draft.views_of(result)) if rule.dequantizes and is_narrower else []
-        readers = [reader for view in views for reader, _ in draft.uses[view]]
-        if views and specs[source].shape == specs[result].shape and results.isdisjoint(views):
-            if all(draft.rule(reader).is_pure and not draft.nodes[reader].bodies for reader in readers):
-                draft.annotate(node_id, {VIEW: 1})
-                for view in views:
-                    draft.deploy(view, dtype)
-        elif rule.quantizes and dtype != specs[source].dtype and dtype == specs[result].dtype:
-            draft.annotate(node_id, {VIEW: 1})  # only reshaped since it was dequantised
 
 
 @dataclass(slots=True, eq=False)
@@ -92,12 +65,10 @@ class _Kernel:
 class _Fuser:
     def __init__(self, draft: Draft) -> None:
         self.draft, topology = draft, draft.topology
-        self.flow = flow = Dataflow(
-            replace(draft.analysis.graph, nodes=draft.nodes), topology, draft.analysis.costs.is_folded
-        )
-        self.steps = {node_id: step for step, node_id in enumerate(topology.order)}
-        costs = draft.analysis.costs.nodes
-        self.kinds = {n: None if draft.nodes[n].bodies else kind_of(costs[n].op, costs[n].family) for n in flow.working}
+        structure = draft.analysis.structure
+        self.flow = flow = Dataflow(structure, draft.is_folded, draft.specs)
+        self.steps = structure.steps.tolist()
+        self.kinds = {n: structure.kinds[n] for n in flow.working}
         self.sources = {n: {flow.roots[t] for t in topology.reads[n]} - flow.fixed for n in flow.working}
         self.kernels = {
             n: _Kernel([n], self.steps[n], self.kinds[n], set(draft.results(n)), set(), set()) for n in flow.working
@@ -120,6 +91,10 @@ class _Fuser:
 
     def readers(self, node_id: int) -> list[int]:
         return [reader for t in self.draft.results(node_id) for reader in self.flow.readers.get(t, ())]
+
+    def reader_count(self, tensor_id: int) -> int:
+        """Whoever takes the model's outputs is one."""
+        return len(self.flow.readers.get(tensor_id, ())) + (1 if tensor_id in self.flow.results else 0)
 
     def writers(self, node_id: int) -> list[int]:
         producers = map(self.draft.topology.producers.__getitem__, self.sources[node_id])
@@ -154,7 +129,7 @@ class _Fuser:
         """The most nodes that compute one tensor from the `given` ones alone. `is_shared` lets others read those."""
         readers, inside = self.flow.readers, set(given)
         # How many readers of each tensor are still outside.
-        unread = {t: len(readers.get(t, ())) + (t in self.flow.results) for t in given if not is_shared}
+        unread = {t: self.reader_count(t) for t in given if not is_shared}
         unread = {t: count for t, count in unread.items() if count}
         waiting = [(self.steps[n], n) for t in given for n in readers.get(t, ())]
         heapify(waiting)
@@ -173,7 +148,7 @@ class _Fuser:
                     del unread[tensor_id]
             for tensor_id in self.draft.results(node_id):
                 inside.add(tensor_id)
-                if count := len(readers.get(tensor_id, ())) + (tensor_id in self.flow.results):
+                if count := self.reader_count(tensor_id):
                     unread[tensor_id] = count
                 for reader in readers.get(tensor_id, ()):
                     heappush(waiting, (self.steps[reader], reader))
@@ -197,28 +172,18 @@ class _Fuser:
                     heappush(waiting, (-self.steps[writer], writer))
         return found
 
-    def join_attention(self, softmax: int) -> None:
-        products, passage = steps_of("attention")[:2]
-        reached = [softmax]
-        for node_id in reached:
-            if len(reached) < _MAX_REGION_NODES and self.kinds[node_id] not in products:
-                kinds = products | passage
-                new = [n for n in self.readers(node_id) if self.kinds[n] in kinds and self.is_alone(n)]
-                reached += [n for n in dict.fromkeys(new) if n not in reached]
-        members: set[int] = set()
-        for node_id in sorted(reached, key=self.steps.__getitem__, reverse=True):
-            if self.kinds[node_id] in products or not members.isdisjoint(self.readers(node_id)):
-                members.add(node_id)
-        scores = self.private_producers(members, [softmax], lambda n: self.kinds[n] in products | passage)
-        # Queries meet keys, and probabilities meet values. A classifier or a router multiplies by weights.
-        if not all(any(self.kinds[n] in products and self.is_dynamic(n) for n in side)
-                   for side in (members, scores)):  # fmt: skip
+    def join_attention(self, found: WrittenOut) -> None:
+        products, between = steps_of("attention")[:2]
+        members = {node_id for node_id in found.members if node_id in self.kernels}
+        if not all(map(self.is_alone, members)):
             return
-        members |= scores
+        # Also a mask, and a second product that adds to the scores.
+        starts = members - {found.scoring, found.mixing}
+        members |= self.private_producers(members, starts, lambda n: self.kinds[n] in products | between)
 
         def is_rearrangement(node_id: int) -> bool:
             if self.kinds[node_id] != "map":
-                return self.kinds[node_id] in passage - {"quantize"}
+                return self.kinds[node_id] in between - {"quantize"}
             operands = [t for t in self.draft.topology.reads[node_id] if t in self.flow.fixed]
             return len(self.sources[node_id]) == 1 and all(self.draft.specs[t].elements == 1 for t in operands)
 
@@ -226,17 +191,14 @@ class _Fuser:
         before = self.private_producers(members, ends, is_rearrangement)
         if self.join(members | before, None) or self.join(members, None):
             kinds = frozenset(["map", "transpose"])
-            after = self.grow(self.kernels[softmax].outputs, lambda n, taken: self.kinds[n] in kinds)
-            self.join([softmax, *after], None)
-
-    def is_dynamic(self, product: int) -> bool:
-        return all(t not in self.flow.fixed for t in self.draft.nodes[product].inputs[:2])
+            after = self.grow(self.kernels[found.softmax].outputs, lambda n, taken: self.kinds[n] in kinds)
+            self.join([found.softmax, *after], None)
 
     def join_normalisation(self, reduction: int) -> None:
         path, kinds = [reduction], steps_of("normalisation")[1] | {"quantize"}
 
         def admits(node_id: int, taken: list[int]) -> bool:
-            reductions = sum(self.kinds[member] == "reduction" for member in taken)
+            reductions = [self.kinds[member] for member in taken].count("reduction")
             if self.kinds[node_id] not in kinds or len(taken) >= _MAX_REGION_NODES:
                 return False
             if self.kinds[node_id] == "reduction" and reductions == _MAX_REDUCTIONS:
@@ -258,7 +220,7 @@ class _Fuser:
         kernel = self.kernels[node_id]
         if self.steps[node_id] != kernel.step or self.kinds[node_id] == "quantize":
             return
-        if self.draft.nodes[node_id].bodies or not self.draft.rule(node_id).is_pure:
+        if self.draft.nodes[node_id].bodies or not self.draft.rule(node_id).traits.is_pure:
             return
         takers = [steps_of(name) for name in (*EPILOGUES, "element-wise")]
         kinds = next((steps[1] for steps in takers if kernel.kind in steps[0]), frozenset(["quantize"]))
@@ -288,34 +250,6 @@ class _Fuser:
             elif self.elements(self.draft.topology.order[reader.step]) <= self.elements(node_id):
                 self.join([node_id, reader.members[0]], kernel.kind)
 
-    def numbers(self) -> list[int]:
-        """Each node's kernel, in the order in which they run. A view or a folded node goes with its first reader."""
-        draft, topology = self.draft, self.draft.topology
-        steps = {node_id: kernel.step for node_id, kernel in self.kernels.items()}
-        in_scope = defaultdict(list)
-        for step in sorted(set(steps.values())):
-            node = draft.nodes[topology.order[step]]
-            in_scope[node.parent, node.branch].append(step)
-        # The earliest that each node could run, for one that nothing reads.
-        ready: dict[int, int] = {}
-        for node_id in topology.order:
-            writers = [p for t in topology.reads[node_id] if (p := topology.producers[t]) is not None]
-            ready[node_id] = steps.get(node_id, max([ready[writer] for writer in writers], default=-1))
-        wanted: dict[int, int] = {}
-        for node_id in reversed(topology.order):
-            if node_id not in steps:
-                node = draft.nodes[node_id]
-                kernels = in_scope[node.parent, node.branch]
-                due = min([wanted[t] for t in draft.results(node_id) if t in wanted], default=None)
-                place = bisect_left(kernels, ready[node_id]) if due is None else bisect_right(kernels, due) - 1
-                fits = 0 <= place < len(kernels) and kernels[place] >= ready[node_id]
-                # Where no kernel of its own body lies between its inputs and its readers, it makes one.
-                steps[node_id] = kernels[place] if fits else self.steps[node_id]
-            for tensor_id in topology.reads[node_id]:
-                wanted[tensor_id] = min(wanted.get(tensor_id, steps[node_id]), steps[node_id])
-        numbers = {step: number for number, step in enumerate(sorted(set(steps.values())))}
-        return [numbers[steps[node_id]] for node_id in range(len(draft.nodes))]
-
 
 class _Memory:
     """The bytes that are live at each step, as kernels form."""
@@ -327,14 +261,20 @@ class _Memory:
         if self.limit is None:
             return
         # Inputs begin before the first step and outputs end after the last, so that neither is ever inside a kernel.
-        self.spans = {buffer: (-1, -1) for t in draft.inputs if (buffer := costs.buffers[t]) is not None}
+        structure, buffers = draft.analysis.structure, flow.buffers(costs.buffers)
+        steps = np.full(end, NO_ID, np.int32)
+        steps[flow.working] = structure.steps[flow.working]
+        given, returned = ({b for t in ends if (b := buffers[t]) is not None} for ends in (draft.inputs, draft.outputs))
+        for buffer, (first, last) in lifetimes_of(structure, buffers, steps).items():
+            self.spans[buffer] = -1 if buffer in given else first, end if buffer in returned else last
         for node_id, kernel in kernels.items():
-            for tensor_id in (*draft.topology.reads[node_id], *draft.results(node_id)):
-                if tensor_id not in flow.fixed and (buffer := costs.buffers[flow.roots[tensor_id]]) is not None:
-                    self.spans[buffer] = self.spans.get(buffer, (kernel.step,))[0], kernel.step
-                    kernel.buffers.add(buffer)
-        for buffer in self.spans.keys() & {costs.buffers[t] for t in flow.results}:
-            self.spans[buffer] = self.spans[buffer][0], end
+            operands = (buffers[t] for t in (*draft.topology.reads[node_id], *draft.results(node_id)))
+            kernel.buffers.update(buffer for buffer in operands if buffer is not None)
+        # An input that nothing reads is there until the first kernel ends.
+        for buffer in given.difference(*(kernel.buffers for kernel in kernels.values())) if kernels else ():
+            first_kernel = kernels[flow.working[0]]
+            first_kernel.buffers.add(buffer)
+            self.spans[buffer] = -1, max(first_kernel.step, self.spans[buffer][1])
         self.sizes = {buffer: draft.specs[buffer].bytes or 0 for buffer in self.spans}
         change = np.zeros(end + 3, np.int64 if sum(self.sizes.values()) < 2**62 else object)
         for buffer, (first, last) in self.spans.items():

@@ -18,12 +18,12 @@ from graphstore.formats.llm.families import FAMILIES
 from graphstore.formats.native import to_document
 from graphstore.formats.ort_profile import read_profile
 from graphstore.formats.source import LocalFile, ReadOptions
-from graphstore.rewrites import Recipe
+from graphstore.rewrites import Deriver, Recipe
 from tests.durability.fuzzing import ROUNDS, byte_mutants, json_mutants, try_each
 from tests.formats import test_checkpoints as checkpoints
 from tests.formats.tflite_files import Subgraph, tflite_bytes
 from tests.formats.tflite_operators import OPERATORS, one_operator
-from tests.support import Analysed, dense, onnx_model, save, weight
+from tests.support import Analysed, dense, derived, onnx_model, save, weight
 
 BRANCHING = """g (float[batch, 8] x, bool c) => (float[batch, 8] y) {
     n = Constant<value = int64[2] {-1, 8}>() r = Reshape(x, n) p = Softmax<axis = 1>(r)
@@ -52,7 +52,7 @@ def read_and_cost(path):
     graph.dims = rows_of(analyse(graph, Sizes({"seq": 3, "a": 2, "b": 3, "c": 4}))).binding.dims
     with suppress(GraphstoreError):
         recipe = Recipe.from_text(RECIPES[sum(path.read_bytes()) % len(RECIPES)])
-        rows_of(analyse(recipe.apply(graph), Sizes()))
+        rows_of(Deriver(graph).variant(recipe, Sizes()))
 
 
 def fuzz(contents, path, read=read_and_cost):
@@ -72,7 +72,7 @@ def test_own_json(tmp_path):
 def test_own_json_of_a_variant(recipe, tmp_path):
     (path := tmp_path / "net.json").write_text(json.dumps(DECODER))
     base = Analysed(path if "--serving" in recipe else save(dense(4, 2), tmp_path / "net.onnx")).graph
-    fuzz(json_mutants(to_document(Recipe.from_text(recipe).apply(base)), recipe), path)
+    fuzz(json_mutants(to_document(derived(base, recipe).graph), recipe), path)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,7 +4,6 @@ import json
 
 import duckdb
 
-from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
 from graphstore.db import patterns
 from graphstore.db.rows import rows_of
@@ -12,7 +11,7 @@ from graphstore.formats.hub_address import canonical_address, is_remote, parse_a
 from graphstore.formats.pt2.sizes import expression_of, guard_of
 from graphstore.ir.dims import size_of, substituted, symbols_in
 from graphstore.limits import MAX_DIMENSION
-from graphstore.rewrites import Recipe
+from graphstore.rewrites import Deriver, Recipe
 from tests.durability.fuzzing import ROUNDS, json_mutants, text_mutants, try_each
 from tests.formats.test_checkpoints import CONFIG
 from tests.support import Analysed, dense, save
@@ -61,7 +60,7 @@ def test_options_of_derive(tmp_path):
         options = json.loads(text)
         # As Store.derive takes them.
         options["freeze"] = tuple(names if isinstance(names := options.get("freeze", []), list) else [names])
-        rows_of(analyse(Recipe(**options).checked().apply(graph), Sizes({"seq": 2})))
+        rows_of(Deriver(graph).variant(Recipe(**options).checked(), Sizes({"seq": 2})))
 
     for options in [
         {"serving": True, "tensor_parallel": 2, "weights": "int4", "group_size": 32, "kv": "q8_0", "fuse": True},

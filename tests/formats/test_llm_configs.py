@@ -10,7 +10,7 @@ from graphstore.formats import llm
 from graphstore.formats.fields import Field
 from graphstore.formats.llm.families import FAMILIES
 from graphstore.formats.llm.wrappers import WRAPPERS
-from graphstore.rewrites import Recipe
+from graphstore.rewrites import Deriver, Recipe
 from tests.support import SHARED, Analysed, dense, save, summary_of
 
 REFERENCE = json.loads((SHARED / "llm/reference.json").read_text()) if SHARED.is_dir() else {"absent": None}
@@ -308,7 +308,7 @@ def test_family_can_be_served_and_trained(family, built):
     base.graph.dims = base.binding.dims
 
     def derived(**steps):
-        return analyse(Recipe(**steps).checked().apply(base.graph), Sizes()).costs.totals
+        return Deriver(base.graph).variant(Recipe(**steps).checked(), Sizes()).costs.totals
 
     whole, rank = derived(serving=True, fuse=True), derived(serving=True, fuse=True, tensor_parallel=2)
     defaults = FAMILIES[family].defaults

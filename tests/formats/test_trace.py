@@ -16,8 +16,7 @@ from graphstore.formats import llm, trace
 from graphstore.formats.fields import Field
 from graphstore.formats.llm.families import FAMILIES
 from graphstore.formats.source import ReadOptions
-from graphstore.rewrites import Recipe
-from tests.support import COMMAND, summary_of
+from tests.support import COMMAND, derived, summary_of
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -114,7 +113,7 @@ def test_experts_that_all_run_are_an_assumption():
     found = totals(graph, seq=4)
     assert found["params"] - found["active_params"] == 2 * (8 - 2) * 3 * 64 * 48
     assert any("runs all 8 experts" in text for text in graph.assumptions)
-    assert not any("runs all" in text for text in Recipe(serving=True).apply(graph).assumptions)
+    assert not any("runs all" in text for text in derived(graph, "--serving").assumptions)
     assert {node.attributes["chunk_size"] for node in graph.nodes if node.costed_as == "Attention"} == {8}
 
 

@@ -27,7 +27,7 @@ def names(store):
 
 
 def totals(store, model):
-    return {k: v for k, v in summary_of(store, model).items() if k not in ("model_id", "model", "tags")}
+    return {k: v for k, v in summary_of(store, model).items() if k not in ("model_id", "model", "tags", "base_model")}
 
 
 def test_a_variant_is_an_ordinary_model(zoo, run, tmp_path):

@@ -49,7 +49,7 @@ def test_library_works_from_a_plain_client(demo_store):
 def test_old_library_is_refreshed(store, add):
     add("net", dense(4))
     with duckdb.connect(store.path) as connection:
-        connection.execute("DROP MACRO TABLE hotspots; UPDATE _graphstore SET value = 'old'")
+        connection.execute("DROP MACRO TABLE hotspots; UPDATE _graphstore SET value = 'old' WHERE key = 'library'")
     assert len(store.query("hotspots", "net")) == 2
     store.tag("net", add="any")
     with duckdb.connect(store.path, read_only=True) as connection:

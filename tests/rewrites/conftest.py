@@ -4,8 +4,13 @@ import pytest
 
 from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
-from graphstore.rewrites import Recipe
+from graphstore.analysis.verify import defects
+from graphstore.rewrites import Deriver, Recipe
 from tests.support import Analysed
+
+
+def assert_valid(analysis):
+    assert not list(defects(analysis).values())[:3]
 
 
 class Variant:
@@ -15,7 +20,9 @@ class Variant:
         self.base_analysis = analyse(graph, Sizes(dims))
         self.base = self.base_analysis.costs.totals
         graph.dims = self.base_analysis.shapes.binding.dims
-        self.graph = Recipe(**steps).checked().apply(graph)
+        self.recipe, self.deriver = Recipe(**steps).checked(), Deriver(graph)
+        self.deriver.after_each = assert_valid
+        self.graph = self.deriver.variant(self.recipe, Sizes()).graph
         self.analysis = analyse(self.graph, Sizes())
         self.rows = list(zip(self.graph.nodes, self.analysis.costs.nodes))
         self.__dict__.update(self.analysis.costs.totals)

@@ -1,7 +1,7 @@
 import pytest
 
 from graphstore import GraphstoreError
-from tests.support import weight
+from tests.support import EXAMPLES, weight
 
 TEXT = """g (int64[4] ids) => (float[4, 64] y) {
     x = Gather(table, ids) t = Transpose(w) m = MatMul(x, t) y = Add(m, b) }"""
@@ -59,9 +59,44 @@ def test_torch_linear_has_a_scale_for_each_row(variant, shared):
     assert up.bytes == up.elements + 4 * up.shape[0]
 
 
-def test_a_head_that_is_the_embedding_stays(variant, llama):
-    tied, apart = (variant(llama | {"tie_word_embeddings": tie}, weights="q8_0") for tie in (True, False))
-    assert apart.weight_bytes - tied.weight_bytes == 256 * 64 // 32 * 34
+def types_of(retyped):
+    return {t.name.removesuffix(".weight"): t.dtype for t in retyped.graph.tensors if t.declared_role == "weight"}
+
+
+def test_the_head_the_embedding_and_the_routers_stay(variant, llama):
+    types = types_of(variant(llama | {"model_type": "mixtral", "num_local_experts": 4}, weights="fp8"))
+    kept = {name.rpartition(".")[2] for name, dtype in types.items() if dtype == "bfloat16" and "norm" not in name}
+    assert kept == {"embed_tokens", "lm_head", "gate"}
+
+
+def test_llama_3_in_fp8_is_as_vllm_loads_it(variant):
+    layers = 32 * (4096 * (2 * 4096 + 2 * 1024) + 3 * 4096 * 14336)
+    scales, norms = 2 * 32 * (3 * 4096 + 2 * 1024 + 2 * 14336), 2 * 65 * 4096
+    retyped = variant(EXAMPLES / "llama3_8b.json", weights="fp8")
+    assert retyped.weight_bytes == layers + scales + norms + 2 * 2 * 128_256 * 4096
+    assert round(retyped.weight_bytes / 2**30, 2) == 8.46
+
+
+def test_patterns_choose_what_is_quantised(variant, llama):
+    types = types_of(variant(llama, weights="q8_0", keep=("layers.1.mlp",), quantize=("lm_head", "embed_tokens")))
+    assert types["lm_head"] == types["model.embed_tokens"] == types["model.layers.0.mlp.up_proj"] == "q8_0"
+    assert types["model.layers.1.mlp.up_proj"] == "bfloat16"
+    with pytest.raises(GraphstoreError, match=r"--keep lm_hed matches no.*lm_head"):
+        variant(llama, weights="fp8", keep=("lm_hed",))
+
+
+def test_nvfp4_has_a_byte_of_scale_for_sixteen_values_and_computes_in_four_bits(variant):
+    retyped = variant(TEXT, *WEIGHTS, weights="nvfp4")
+    assert retyped.weight_bytes == MATRIX // 2 + MATRIX // 16 + OTHERS
+    assert [cost.dtype for _, cost in retyped.rows if cost.macs] == ["float4e2m1"]
+
+
+def test_a_model_that_its_makers_quantised_keeps_their_choice(variant, llama):
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "modules_to_not_convert": ["lm_head", "q_proj"]}
+    config = llama | {"quantization_config": scheme}
+    assert (retyped := variant(config, weights="fp8")).weight_bytes == retyped.base["weight_bytes"]
+    widened = variant(config, dims={"seq": 2}, weights="bf16")
+    assert {cost.dtype for _, cost in widened.rows if cost.macs} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(("dtype", "block_bytes"), [("fp8", 32), ("q8_0", 34), ("fp32", 128)])

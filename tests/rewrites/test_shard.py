@@ -97,7 +97,6 @@ def test_exports(corpus, name):
         ({}, 3, "8 heads"),
         ({}, 16, "8 heads"),
         ({"intermediate_size": 127}, 2, "127"),
-        ({"vocab_size": 255}, 2, "255 tokens"),
     ],
 )
 def test_a_size_that_does_not_divide(variant, llama, changes, ranks, words):

@@ -4,7 +4,7 @@ import pytest
 
 from graphstore import ModelError
 from graphstore.formats.native import to_document
-from tests.support import EXAMPLES, Analysed, dense, weight
+from tests.support import EXAMPLES, Analysed, dense, onnx_model, weight
 
 
 def saved_bytes(trained):
@@ -34,7 +34,7 @@ def test_frozen_layers_need_no_gradient(variant):
 def test_active_dropout_keeps_a_mask_and_writes_its_result(variant, is_active, each):
     text = f"""g (float[4, 8] x) => (float[4, 8] y) <bool on = {{{is_active}}}, float p = {{0.5}}> {{
         m = MatMul(x, w) r = Relu(m) d = Dropout(r, p, on) y = MatMul(d, v) }}"""
-    assert saved_bytes(variant(text, weight("w", 8, 8), weight("v", 8, 8), train=True)) == 32 * each
+    assert saved_bytes(variant(text, weight("w", 8, 8), weight("v", 8, 8), train=True, loss="none")) == 32 * each
 
 
 def test_grouped_convolution(variant):
@@ -57,18 +57,21 @@ def test_bytes_a_parameter(variant, steps, each):
 
 def test_checkpointing_runs_each_block_twice_and_saves_its_input(variant, llama):
     config, dims = llama | {"num_hidden_layers": 6}, {"seq": 512}
-    plain, again = (variant(config, dims=dims, train=True, checkpoint=choice) for choice in (False, True))
-    assert plain.macs == 3 * plain.base["macs"]
+    plain, again = (variant(config, dims=dims, train=True, loss="none", checkpoint=choice) for choice in (False, True))
+    assert plain.macs == 3 * plain.base["macs"] + 6 * 512 * 512 * 64  # attention works out its scores again
     assert again.macs - plain.macs == plain.base["macs"] - 512 * 64 * 256
-    assert saved_bytes(again) == 2 * 512 * 64 * (6 + 2) + 8 * 512  # also the last norm's input and output, and the ids
+    # Also the ids, and the last norm's float32 input, its normalised copy and its output.
+    assert saved_bytes(again) == 512 * 64 * (2 * 6 + 4 + 2 + 2) + 8 * 512
     assert again.peak_activation_bytes < plain.peak_activation_bytes / 2
     assert plain.kv_cache_bytes == 0
 
 
-def test_sharded_training_reduces_twice_a_layer_each_way(variant, llama):
-    rank = variant(llama, dims={"seq": 8}, train=True, tensor_parallel=2)
-    assert 2 * rank.macs == 3 * rank.base["macs"]
-    assert rank.op_counts["AllReduce"] == 2 * (2 * 2 + 1)
+def test_fused_attention_works_out_its_scores_again(variant):
+    text = (
+        "g (float[1, 8, 512, 64] x) => (float[] y) { q = Mul(x, a) k = Mul(x, b) v = Mul(x, c) y = Attention(q, k, v) }"
+    )
+    trained = variant(onnx_model(text, [weight(name, 64) for name in "abc"], opset=23), train=True)
+    assert trained.total("macs", phase="backward") == 5 * 8 * 512 * 512 * 64 == 671_088_640
 
 
 def test_an_operator_with_no_gradient_rule(variant):
@@ -126,7 +129,7 @@ def test_against_autograd(variant, name):
 
     with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
         module(x).sum().backward()
-    trained = variant(graph_of_module(module, x, None, None), train=True)
+    trained = variant(graph_of_module(module, x, None, None), train=True, loss="none")
     assert 2 * trained.macs == counter.get_total_flops()
     seen = sum(tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in own)
     assert saved_bytes(trained) == pytest.approx(seen, rel=0.15)

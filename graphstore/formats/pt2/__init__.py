@@ -75,7 +75,7 @@ def _mark_backward(graph: Graph, results: list[int | None], output_specs: Field)
 def _release_quantized(graph: Graph) -> None:
     """A quantiser keeps weights and scales as buffers or parameters alike; their uses tell them apart again."""
     for node in graph.nodes:
-        slots = traits_of(node.costed_as).slots
+        slots = traits_of(node.costed_as).weights.slots
         for slot, tensor_id in enumerate(node.inputs if "quantization" in slots.values() else ()):
             if tensor_id is not None and (
                 graph.tensors[tensor_id].declared_role != "weight" or slots.get(slot) == "quantization"
@@ -85,7 +85,7 @@ def _release_quantized(graph: Graph) -> None:
 
 def _drop_replaced_weights(graph: Graph) -> None:
     """PT2E leaves the float weights in the program beside their quantised copies. A runtime loads none of them."""
-    firsts = [node.inputs[0] for node in graph.nodes if node.inputs and traits_of(node.costed_as).dequantizes]
+    firsts = [node.inputs[0] for node in graph.nodes if node.inputs and traits_of(node.costed_as).traits.dequantizes]
     if any(tensor_id is not None and graph.tensors[tensor_id].is_stored for tensor_id in firsts):
         read = {tensor_id for node in graph.nodes for tensor_id in node.inputs}.union(graph.outputs)
         for tensor_id, tensor in enumerate(graph.tensors):

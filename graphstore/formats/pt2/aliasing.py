@@ -30,11 +30,11 @@ def with_aliasing(
     rule = traits_of(costed_as)
     if name.removesuffix("_") in _VIEWS:
         values[VIEW] = 1
-    elif not rule.is_view:
+    elif not rule.traits.is_view:
         if name in _AUGMENTED or (name.endswith("_") and not name.endswith("__")):
             values[IN_PLACE] = 1
     elif name.endswith("_copy") or values.get("copy"):
-        return "graphstore::Copy" if rule.is_identity else "graphstore::CopyingReshape"
+        return "graphstore::Copy" if rule.traits.is_identity else "graphstore::CopyingReshape"
     elif name in (*_RESHAPES, "contiguous", "to"):
         before, after = scope.layout(operand), scope.layout(result)
         if before is not None and after is not None:
@@ -67,8 +67,8 @@ def mark_mutations(scope: Scope, output_specs: Field, stored: dict[str, int]) ->
         while target is not None and tensor_id != target and (node := producers.pop(tensor_id, None)):
             rule, tensor_id = traits_of(node.costed_as), node.inputs[0]
             is_pointwise = rule.family in ("elementwise", "activation") or node.op_type == "aten.copy"
-            keeps_shape = rule.update_slot is not None or is_pointwise
-            if tensor_id is None or not (keeps_shape or rule.is_view):
+            keeps_shape = rule.traffic.update_slot is not None or is_pointwise
+            if tensor_id is None or not (keeps_shape or rule.traits.is_view):
                 break
             steps += [node] * keeps_shape
         else:

@@ -83,7 +83,7 @@ def _mark_statistics(graph: Graph) -> None:
     def uses(tensor_id: int | None) -> Iterator[tuple[Node, int]]:
         pending = list(readers[tensor_id])
         for node, slot in pending:  # grows through views
-            if traits_of(node.costed_as).carries_weight and slot == 0 and node.outputs:
+            if traits_of(node.costed_as).traits.carries_weight and slot == 0 and node.outputs:
                 pending += readers[node.outputs[0]]
             else:
                 yield node, slot

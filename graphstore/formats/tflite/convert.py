@@ -12,10 +12,10 @@ from graphstore.formats.tflite.flatbuffer import DamagedError, Flatbuffer, names
 from graphstore.formats.tflite.layout import program_of
 from graphstore.formats.tflite.operators import OPERAND_ORDER, SAME_AS, attributes_for, custom_options
 from graphstore.formats.tflite.unread import add_unreached, describe_opaque
-from graphstore.ir.graph import Body, Graph, Node, Tensor, attributes_of, qualified
+from graphstore.ir.graph import OUTPUT_DTYPES, Body, Graph, Node, Tensor, attributes_of, qualified
 from graphstore.limits import MAX_NESTING, MAX_NODES, check_limit
 from graphstore.ops.registry import RULES
-from graphstore.ops.tflite import DOMAIN, OUTPUT_DTYPES
+from graphstore.ops.tflite import DOMAIN
 
 _CALLED = {"STABLEHLO_COMPOSITE": "decomposition_subgraph_index", "CALL": "subgraph"}
 _LOOPS = ("WHILE", "STABLEHLO_WHILE")

@@ -52,7 +52,7 @@ def describe_experts(graph: Graph, model: Any) -> None:
     chosen, count = setting(config, *_CHOSEN_EXPERTS), setting(config, *_EXPERT_COUNT)
     runs_all = False
     for node, weight in weights_used(graph):
-        tensor, is_grouped = graph.tensors[weight], traits_of(node.costed_as).active_share is not None
+        tensor, is_grouped = graph.tensors[weight], traits_of(node.costed_as).weights.active_share is not None
         shape = tensor.declared_shape or (0,)
         is_stack = "expert" in tensor.name and "shared" not in tensor.name and shape[0] == count
         if is_grouped or (is_stack and node.costed_as in _EXPERT_FORMS and len(shape) >= 2):

@@ -50,7 +50,7 @@ def _without_sizes(graph: Graph, nodes: list[Node]) -> list[Node]:
     for node in nodes:
         is_arithmetic = node.domain != "aten" and node.domain != "graphstore" and own.isdisjoint(node.inputs)
         is_scalar = all(t is not None and graph.tensors[t].declared_shape == () for t in node.outputs)
-        if not (is_scalar and (is_arithmetic or traits_of(node.costed_as).reads_only_shape)):
+        if not (is_scalar and (is_arithmetic or traits_of(node.costed_as).traits.reads_only_shape)):
             kept.append(node)
             own.update(node.outputs)
     return kept
