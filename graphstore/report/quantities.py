@@ -37,6 +37,12 @@ def parse_limit(column: str, limit: str | float) -> int:
     return parse_amount(limit, column, column == ARENA or TOTALS[column].unit == "bytes")
 
 
+def parse_metric_limit(metric: str, limit: str | float) -> float:
+    if not re.fullmatch(rf"[+-]?{_NUMBER}", str(limit).strip(), re.ASCII):
+        raise GraphstoreError(f"{limit!r} is not a limit for {metric}. Give a number in its own unit, such as 20")
+    return float(limit)
+
+
 def parse_amount(limit: str | float, column: str, is_bytes: bool) -> int:
     """`column` names the subject in an error."""
     units = _BYTE_UNITS if is_bytes else _COUNT_UNITS
