@@ -1,7 +1,7 @@
 """A model's cache object as plain tensors, which is all that an exported program can take and return."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ Path = tuple[str | int, ...]
 KEYWORDS = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _GROWING = ("keys", "values")
 _COMPRESSED = "compressed_states"
-_SCAN_STATE = frozenset(["conv_states", "recurrent_states"])
-_FIXED_STATE = _SCAN_STATE | {"rnn_state", "linear_cache", "state", "compression_tails"}
+_FIXED_STATE = frozenset(["conv_states", "recurrent_states", "rnn_state", "linear_cache", "state", "compression_tails"])
 _SHORT_NAMES = {"keys": "key", "values": "value", "self_attention_cache": "decoder", "cross_attention_cache": "encoder"}
 
 
@@ -87,9 +86,9 @@ def group_sizes(cache: Any, length: int) -> dict[Path, int]:
     return {path: round(length / t.shape[1]) for path, t in cached_in(cache).items() if _COMPRESSED in path}
 
 
-def holds_at_first_step(cache: Any, has_scans: bool) -> bool:
+def holds_at_first_step(cache: Any, scanned: Iterable[str]) -> bool:
     """Whether a trace that is given this cache also holds with no past. Other states take another path then."""
-    known = {_COMPRESSED, "compression_tails", *(_SCAN_STATE if has_scans else ())}
+    known = {_COMPRESSED, "compression_tails", *scanned}
     return all(path[-1] in _GROWING or known.intersection(path) for path in cached_in(cache))
 
 

@@ -36,7 +36,7 @@ from graphstore.formats.trace.inputs import Input, Inputs, parameters_of, usual_
 from graphstore.formats.trace.model import build_model, setting
 from graphstore.formats.trace.progress import LOG, check_length, layer_reports
 from graphstore.formats.trace.repeats import one_of_each_kind
-from graphstore.formats.trace.scans import has_stand_ins, name_scans, scans_as_operators
+from graphstore.formats.trace.scans import name_scans, scans_as_operators, states_with_stand_ins
 from graphstore.formats.trace.stand_ins import comparisons_with_one, traceable
 from graphstore.formats.trace.unfolding import NotRepeatableError, unfold
 from graphstore.ir.dims import size_of, symbols_in
@@ -70,7 +70,7 @@ def graph_of_config(config: Field, asked_dtype: str | None, dims: Mapping[str, i
 def _first_that_exports(model: Any, dims: Mapping[str, int], is_static: bool) -> Graph:
     past, failure = dims.get("past", 0), None
     choices = usual_inputs(model)
-    if dims.get("seq", 0) > _LONG_SEQUENCE and (is_static or not has_stand_ins(model)):
+    if dims.get("seq", 0) > _LONG_SEQUENCE and (is_static or "recurrent_states" not in states_with_stand_ins(model)):
         check_length(lambda: _call(model, choices[-1], {"seq": dims["seq"]}, {}))
     # A step after the first reads no new image.
     for inputs in choices[-1:] if past else choices:
@@ -141,7 +141,7 @@ def _graph_at(model: Any, inputs: Inputs, dims: Mapping[str, int], is_free: bool
     described = inputs.tensors | {f"{keyword}_{place}": tensor for place, tensor in enumerate(cached)}
     names = {name: [a if isinstance(a, str) else None for a in tensor.axes] for name, tensor in described.items()}
     past = None if is_free else wanted["past"]
-    with comparisons_with_one() as compared:
+    with comparisons_with_one(has_scans=cache is not None and cache.has_history) as compared:
         graph = _export(model, (), keywords, dynamic if is_free else None, cache, past, names)
     # torch's operators ask whether an axis is 1 only to choose strides, but a model may take another path then.
     kept = {name for name, size in sizes.items() if size in compared}
@@ -207,7 +207,7 @@ def _past_for(
         return _call(model, inputs, {"seq": length}, options).get(keyword)
 
     example, conditions = cache_after(_EXAMPLE_SIZES["past"]), []
-    holds_at_first = holds_at_first_step(example, is_free and has_stand_ins(model))
+    holds_at_first = holds_at_first_step(example, states_with_stand_ins(model) if is_free else ())
     if not cached_in(example) or not (past or holds_at_first):
         return None, [], []
     if not (is_any_length := follows_past(example, keyword)):

@@ -93,8 +93,9 @@ def _functions_in(model: Any) -> list[tuple[Any, str]]:
     return [(source, name) for source in sources for name in _STAND_INS if name in vars(source)]
 
 
-def has_stand_ins(model: Any) -> bool:
-    return bool(_functions_in(model))
+def states_with_stand_ins(model: Any) -> set[str]:
+    """By their names in a layer of the cache."""
+    return {"conv_states" if _STAND_INS[name] is _convolve else "recurrent_states" for _, name in _functions_in(model)}
 
 
 @contextmanager

@@ -109,7 +109,7 @@ _STAND_INS = (
 
 
 @contextmanager
-def comparisons_with_one() -> Iterator[set[int]]:
+def comparisons_with_one(has_scans: bool) -> Iterator[set[int]]:
     """Collects the example sizes that code outside torch compares with 1. An `assert` about the data holds."""
     compared: set[int] = set()
     decide = torch.SymBool.__bool__
@@ -120,7 +120,8 @@ def comparisons_with_one() -> Iterator[set[int]]:
             return True
         is_own = not caller.f_globals.get("__name__", "").startswith("torch.")
         # A scan's stand-in is right for a single token too, which the layer would send along another path.
-        if is_own and 1 in expression.args and "recurrent_state is not None" not in _line_of(caller):
+        is_settled = has_scans and "recurrent_state is not None" in _line_of(caller)
+        if is_own and 1 in expression.args and not is_settled:
             compared.update(test.node.shape_env.backed_var_to_val.get(symbol) for symbol in expression.free_symbols)
         return decide(test)
 
