@@ -3,6 +3,7 @@
 import random
 import re
 import tarfile
+from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -248,3 +249,9 @@ def test_stablehlo_operations_of_the_wrong_name(folder, tmp_path):
     rng, names, text = random.Random(0), names_known_to("stablehlo"), (folder / "assorted.mlir").read_text()
     places = rng.choices(list(re.finditer(r"(?<=stablehlo\.)\w+", text)), k=ROUNDS // 4)
     fuzz(((text[: at.start()] + rng.choice(names) + text[at.end() :]).encode() for at in places), tmp_path / "net.mlir")
+
+
+@pytest.mark.parametrize(("reader", "suffix"), [("openvino", "xml"), ("coreml", "mlpackage"), ("stablehlo", "mlir")])
+def test_each_reader_lists_the_operators_that_it_maps(read, reader, suffix):
+    used = {node.op_type for node in read(f"assorted.{suffix}").graph.nodes if node.domain}
+    assert used - import_module(f"graphstore.formats.{reader}.operators").OPERATOR_NAMES == set()

@@ -280,3 +280,4 @@ _TRANSLATORS: dict[str, Callable[[Call], Mapped]] = {
     "einsum": lambda call: Mapped("Einsum", call.tensors("values"), {"equation": call.get("equation", "")}),
 }
 _TRANSLATED = {name: translate for names, translate in _TRANSLATORS.items() for name in names.split()}
+OPERATOR_NAMES = frozenset([*_TRANSLATED, *_LISTED, *_TYPED, *_DECLARED, "cond", "while_loop"])

@@ -283,3 +283,4 @@ _TRANSLATORS: dict[str, Callable[[Call], Mapped]] = {
     "GridSample": lambda call: Mapped("GridSample", call.inputs, {"mode": str(call.get("mode")).removeprefix("bi")}),
 }
 _TRANSLATED = {name: translate for names, translate in _TRANSLATORS.items() for name in names.split()}
+OPERATOR_NAMES = frozenset([*_TRANSLATED, *_SAME, *_UNARY, *_REDUCTIONS, *_DECLARED])

@@ -247,3 +247,18 @@ _TRANSLATORS: dict[str, Callable[[Call], Mapped]] = {
     "batch_norm_inference": lambda call: Mapped("BatchNormalization", call.inputs, is_declared=True),
 }
 _TRANSLATED = {name: translate for names, translate in _TRANSLATORS.items() for name in names.split()}
+# With those that `convert` handles itself.
+OPERATOR_NAMES = frozenset(
+    [
+        *_TRANSLATED,
+        *_BINARY,
+        *_UNARY,
+        *_LOGIC,
+        *_DECLARED,
+        "broadcast_in_dim",
+        "dynamic_broadcast_in_dim",
+        "case",
+        "if",
+        "while",
+    ]
+)
