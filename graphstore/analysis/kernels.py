@@ -228,7 +228,8 @@ class KernelMemory:
         steps = np.full((len(order), 2), NO_ID, np.int32)
         for node_id in flow.working:
             steps[node_id] = self._spans[graph.nodes[node_id].kernel]
-        self._ends = {self._buffers[t] for t in (*graph.inputs, *graph.outputs)}
+        # An input that no kernel reads need never be there.
+        ends = {self._buffers[t] for t in (*filter(flow.readers.get, graph.inputs), *graph.outputs)}
         unread = {
             self._buffers[t]
             for n in flow.working
@@ -238,7 +239,7 @@ class KernelMemory:
         self._lifetimes = {
             buffer: (first, last)
             for buffer, (first, last) in lifetimes_of(structure, self._buffers, steps[:, 0], steps[:, 1]).items()
-            if kernels[first] != kernels[last] or buffer in self._ends or buffer in unread
+            if kernels[first] != kernels[last] or buffer in ends or buffer in unread
         }
         self._pointwise = self._pointwise_kernels()
 

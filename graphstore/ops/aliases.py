@@ -1,4 +1,4 @@
-"""Operators as a runtime runs them with no copy: as a view of their input, or in its place."""
+"""Other forms of shared operators, such as those that need no copy: a view of their input, or in its place."""
 
 from graphstore.ops.registry import RULES
 
@@ -10,3 +10,7 @@ for _op, _name in VIEWS.items():
     RULES[_name] = RULES[_op].changed(is_view=True)
 for _op, _name in IN_PLACE_FORMS.items():
     RULES[_name] = RULES[_op].changed(is_in_place=True)
+
+# A product of two weights that training changes, so that it cannot be folded away.
+ADAPTER_PRODUCT_NODE = "graphstore::AdapterProduct"
+RULES[ADAPTER_PRODUCT_NODE] = RULES["MatMul"].changed(is_pure=False)

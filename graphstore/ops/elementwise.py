@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from graphstore.ir.spec import Spec, spec_of
+from graphstore.ops.training import FROM_INPUTS
 from graphstore.ir.graph import ELEMENTWISE_NODE
 from graphstore.ir.spec import Array
 from graphstore.ops.axes import Axes, numbered, pointwise, rank_of
@@ -179,3 +181,12 @@ def _gated_axes(op: Op) -> Axes:
 
 sign("Clip", "data min max", None, _clip_attributes)
 sign(["SwiGLU", "GeGLU", *microsoft("SwiGLU", "BiasSplitGelu")], "data", _gated_axes)
+
+
+def _formula_steps(op: Op, count: int) -> list[Spec]:
+    """transformers writes some activations, such as GPT-2's GELU, as their formula, and each step saves a result."""
+    return [spec_of(op.output().dtype, (count, *op.output().axes))] if op.attribute("written_out", 0) else []
+
+
+_BY_FORMULA = FROM_INPUTS._replace(keeps=lambda op, slots: _formula_steps(op, 3), scratch=lambda op: _formula_steps(op, 1))
+mark("Gelu", gradient=FROM_INPUTS._replace(eager=_BY_FORMULA))

@@ -79,8 +79,8 @@ CHUNKED_CROSS_ENTROPY = "graphstore::LinearCrossEntropy"
 _CHUNKS, _MAX_CHUNK_TOKENS = 8, 1024
 
 
-def _in_float32(op: Op) -> list[Spec]:
-    return [spec_of("float32", op.input(0).axes)]
+def _like_logits(op: Op) -> list[Spec]:
+    return [spec_of(op.input(0).dtype, op.input(0).axes)]
 
 
 @rule(
@@ -88,7 +88,7 @@ def _in_float32(op: Op) -> list[Spec]:
     op="SoftmaxCrossEntropyLoss",
     family="loss",
     # torch keeps the logarithms of the probabilities, and holds their gradient while it works out that of the logits.
-    gradient=Gradient(saving(), keeps=lambda op, slots: _in_float32(op), scratch=_in_float32),
+    gradient=Gradient(saving(), keeps=lambda op, slots: _like_logits(op), scratch=_like_logits),
 )
 def cross_entropy(op: Op) -> Cost:
     """Takes logits with the classes last, and a label for each row."""

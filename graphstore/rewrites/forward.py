@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graphstore.ir.spec import Shape
+from graphstore.ops.signatures import axes_of
+from graphstore.ops.aliases import ADAPTER_PRODUCT_NODE
 from graphstore.errors import NotApplicableError
 from graphstore.ir.graph import TRAINED, Graph
 from graphstore.ir.spec import spec_of
@@ -12,7 +15,7 @@ from graphstore.ops.registry import UnknownError
 from graphstore.ops.signatures import canonical_attributes, summed_axes
 from graphstore.ops.training import DROPOUT_NODE
 from graphstore.rewrites.draft import Draft, is_float, is_quantized
-from graphstore.rewrites.parts import Head, find_head, find_routers
+from graphstore.rewrites.parts import Head, find_head, is_decoder
 
 LOSSES = ("cross-entropy", "chunked", "none")
 
@@ -99,7 +102,9 @@ def _add_loss(draft: Draft, is_chunked: bool) -> None:
     if len(shape) > 3:
         flat = draft.add_like(logits, "flat", shape=(shape[0], (draft.specs[logits].elements or 0) // (shape[0] or 1)))
         draft.append(draft.new_node(about, "Flatten", [logits], [logits := flat]))
-    if draft.dtype(logits) not in ("float32", "float64", None):
+    # transformers widens a decoder's logits, and leaves those of a masked language model.
+    is_masked_model = head is not None and head.is_language and not is_decoder(draft)
+    if draft.dtype(logits) not in ("float32", "float64", None) and not is_masked_model:
         wide = draft.add_like(logits, "float32", "float32")
         draft.append(draft.new_node(about, "Cast", [logits], [logits := wide]))
     draft.append(draft.new_node(about, CROSS_ENTROPY, [logits, labels], [loss]))
@@ -111,24 +116,29 @@ def add_adapters(draft: Draft, rank: int, targets: Sequence[str], is_fused: bool
     PEFT keeps adapters in float32, and casts their input. Fused kernels take them in the model's own type.
     """
     head, named = find_head(draft), draft.weights_named(targets, "--lora-targets")
-    spared = find_routers(draft) | ({head.product} if head and not targets else set())
     adapted = []
-    for node_id in draft.analysis.structure.nodes_that(
-        lambda rule: rule.op == "MatMul" and not rule.weights.active_share
-    ):
-        weight = draft.weight_behind(draft.operand(node_id, "right"))
-        if weight and node_id not in spared and (not targets or weight[-1] in named) and _can_adapt(draft, node_id):
-            adapted.append((node_id, weight[-1]))
+    for node_id in draft.analysis.structure.nodes_that(lambda rule: rule.op in ("MatMul", "MoE")):
+        for slot, name in enumerate(draft.rule(node_id).signature.operands[: len(draft.nodes[node_id].inputs)]):
+            weight = draft.weight_behind(draft.nodes[node_id].inputs[slot])[-1:] if name.endswith(("right", "weight")) else []
+            is_chosen = not named.isdisjoint(weight) if targets else head is None or node_id != head.product
+            if weight and is_chosen and _can_adapt(draft, node_id):
+                adapted.append((node_id, slot, draft.tensors[weight[0]].name.removesuffix(".weight")))
     if not adapted and not draft.analysis.structure.nodes_that(lambda rule: rule.op in ("Send", "Receive")):
         raise NotApplicableError("it has no projections to adapt")
     for weight_id in draft.weights:
         draft.note(weight_id, {TRAINED: False})
-    for node_id, weight_id in adapted:
-        _adapt(draft, node_id, draft.tensors[weight_id].name.removesuffix(".weight"), rank, is_fused)
+    for node_id, slot, name in adapted:
+        adapter = _Adapter(draft, node_id, name, is_fused)
+        if draft.rule(node_id).weights.active_share:
+            adapter.merge_into_experts(slot, rank)
+        else:
+            adapter.add_beside(rank)
     return draft.finish()
 
 
 def _can_adapt(draft: Draft, node_id: int) -> bool:
+    if draft.rule(node_id).weights.active_share:
+        return draft.rule(node_id).weights.unpacked is None or draft.nodes[node_id].op_type == "MoE"
     sizes, data = canonical_attributes(draft.ops[node_id]), draft.nodes[node_id].inputs[0]
     is_plain = (
         sizes.get("batch_count") == 1 and "activation" not in sizes and draft.shape(data)[-1:] == (sizes.get("k"),)
@@ -138,32 +148,48 @@ def _can_adapt(draft: Draft, node_id: int) -> bool:
     )
 
 
-def _adapt(draft: Draft, node_id: int, name: str, rank: int, is_fused: bool) -> None:
-    node, data, result = draft.nodes[node_id], draft.topology.reads[node_id][0], draft.results(node_id)[0]
-    dtype = draft.dtype(result) if is_fused or draft.dtype(result) == "float64" else "float32"
-    *rows, depth = draft.shape(data)
+class _Adapter:
+    def __init__(self, draft: Draft, node_id: int, name: str, is_fused: bool) -> None:
+        self.draft, self.node_id, self.name, self.result = draft, node_id, name, draft.results(node_id)[0]
+        own = draft.dtype(self.result)
+        self.dtype = own if is_fused or own == "float64" else "float32"
+        self.after = node_id
 
-    def add(operator: str, inputs: list[int], suffix: str, shape: Sequence[int | None], **attributes: int) -> int:
-        output = draft.add_tensor(f"{name}.{suffix}", spec_of(dtype, tuple(shape)))
-        draft.insert(node_id, draft.new_node(node_id, operator, inputs, [output], **attributes))
+    def add(self, operator: str, inputs: list[int], suffix: str, shape: Shape, dtype: str | None = None, **attributes: int) -> int:
+        output = self.draft.add_tensor(f"{self.name}.{suffix}", spec_of(dtype or self.dtype, shape))
+        self.draft.insert(self.after, self.draft.new_node(self.node_id, operator, inputs, [output], **attributes))
         return output
 
-    def matrix(suffix: str, shape: tuple[int | None, int | None]) -> int:
-        return draft.add_tensor(
-            f"{name}.{suffix}.weight", spec_of(dtype, shape), is_stored=True, declared_role="weight"
-        )
+    def matrix(self, suffix: str, shape: Shape) -> int:
+        name = f"{self.name}.{suffix}.weight"
+        return self.draft.add_tensor(name, spec_of(self.dtype, shape), is_stored=True, declared_role="weight")
 
-    frozen, shape = draft.add_like(result, "base"), draft.shape(result)
-    draft.nodes[node_id] = replace(node, outputs=(frozen, *node.outputs[1:]))
-    if dtype != draft.dtype(data):
-        data = add("Cast", [data], "lora_input", draft.shape(data))
-    thin = add("Gemm", [data, matrix("lora_A", (rank, depth))], "lora_A", (*rows, rank), transB=1)
-    change = add("Gemm", [thin, matrix("lora_B", (shape[-1], rank))], "lora_B", (*rows, shape[-1]), transB=1)
-    if draft.shape(change) != shape:
-        change = add("Reshape", [change], "lora_rows", shape)
-    terms = [frozen, add("Mul", [change], "lora_scaled", shape)]
-    draft.declare(result)
-    if dtype == draft.dtype(result):
-        draft.insert(node_id, draft.new_node(node_id, "Add", terms, [result]))
-    else:
-        draft.insert(node_id, draft.new_node(node_id, "Cast", [add("Add", terms, "lora_sum", shape)], [result]))
+    def add_beside(self, rank: int) -> None:
+        draft, node, result = self.draft, self.draft.nodes[self.node_id], self.result
+        data, frozen, shape = draft.topology.reads[self.node_id][0], draft.add_like(result, "base"), draft.shape(result)
+        *rows, depth = draft.shape(data)
+        draft.nodes[self.node_id] = replace(node, outputs=(frozen, *node.outputs[1:]))
+        if self.dtype != draft.dtype(data):
+            data = self.add("Cast", [data], "lora_input", draft.shape(data))
+        thin = self.add("Gemm", [data, self.matrix("lora_A", (rank, depth))], "lora_A", (*rows, rank), transB=1)
+        change = self.add("Gemm", [thin, self.matrix("lora_B", (shape[-1], rank))], "lora_B", (*rows, shape[-1]), transB=1)
+        if draft.shape(change) != shape:
+            change = self.add("Reshape", [change], "lora_rows", shape)
+        terms = [frozen, self.add("Mul", [change], "lora_scaled", shape)]
+        if self.dtype != draft.dtype(result):
+            terms = [self.add("Add", terms, "lora_sum", shape)]
+        draft.declare(result)
+        draft.insert(self.after, draft.new_node(self.node_id, "Add" if len(terms) == 2 else "Cast", terms, [result]))
+
+    def merge_into_experts(self, slot: int, rank: int) -> None:
+        """As PEFT does, each step adds the adapters' product to the stacked weights. Both halves of a gate have a pair."""
+        draft, weight, axes = self.draft, self.draft.nodes[self.node_id].inputs[slot], axes_of(self.draft.ops[self.node_id])
+        if weight is None or axes is None or len(shape := draft.shape(weight)) != 3:
+            return
+        if "half*inner" in (axes.inputs[slot] or ()):
+            rank *= axes.sizes["half"]
+        self.after, (experts, rows, columns) = self.node_id - 1, shape
+        factors = [self.matrix("lora_B", (experts, rows, rank)), self.matrix("lora_A", (experts, rank, columns))]
+        dtype = draft.dtype(self.result)
+        change = self.add(ADAPTER_PRODUCT_NODE, factors, "lora_change", shape, dtype)
+        draft.set_input(self.node_id, slot, self.add("Add", [weight, change], "merged", shape, dtype))

@@ -270,11 +270,6 @@ class _Memory:
         for node_id, kernel in kernels.items():
             operands = (buffers[t] for t in (*draft.topology.reads[node_id], *draft.results(node_id)))
             kernel.buffers.update(buffer for buffer in operands if buffer is not None)
-        # An input that nothing reads is there until the first kernel ends.
-        for buffer in given.difference(*(kernel.buffers for kernel in kernels.values())) if kernels else ():
-            first_kernel = kernels[flow.working[0]]
-            first_kernel.buffers.add(buffer)
-            self.spans[buffer] = -1, max(first_kernel.step, self.spans[buffer][1])
         self.sizes = {buffer: draft.specs[buffer].bytes or 0 for buffer in self.spans}
         change = np.zeros(end + 3, np.int64 if sum(self.sizes.values()) < 2**62 else object)
         for buffer, (first, last) in self.spans.items():

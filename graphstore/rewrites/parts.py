@@ -69,9 +69,19 @@ def _is_language(draft: Draft, logits: int) -> bool:
     if lookups := token_lookups(draft):
         return (draft.shape(logits)[-1] or 0) >= (draft.shape(draft.nodes[lookups[0]].inputs[0])[0] or 0)
     # It is given embeddings, or is the last stage of a pipeline.
-    structure = draft.analysis.structure
-    is_causal = any(canonical_attributes(draft.ops[n]).get("is_causal") for n in attention_operators(structure))
-    return is_causal or bool(draft.cache or structure.nodes_that(lambda rule: rule.op == "Receive"))
+    return is_decoder(draft) or bool(draft.analysis.structure.nodes_that(lambda rule: rule.op == "Receive"))
+
+
+def is_decoder(draft: Draft) -> bool:
+    operators = attention_operators(draft.analysis.structure)
+    is_causal = any(canonical_attributes(draft.ops[n]).get("is_causal") for n in operators)
+    return is_causal or bool(draft.cache) or any(_is_triangle(draft, n) for n in draft.analysis.structure.nodes_that(lambda rule: rule.traits.orders_positions))
+
+
+def _is_triangle(draft: Draft, node_id: int) -> bool:
+    """Whether a comparison gives a mask with an axis for the queries and one for the keys."""
+    sizes = draft.shape(draft.results(node_id)[0])[-2:]
+    return len(sizes) == 2 and 1 not in sizes
 
 
 def find_routers(draft: Draft) -> set[int]:
