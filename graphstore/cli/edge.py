@@ -11,7 +11,7 @@ from graphstore.cli import options
 from graphstore.cli.options import open_store, say
 from graphstore.errors import GraphstoreError
 from graphstore.report.format import bytes_text
-from graphstore.report.quantities import parse_growth, parse_limit
+from graphstore.report.quantities import COLUMNS, parse_growth, parse_limit
 from graphstore.report.table import READABLE_FORMATS, write_rows
 
 runtime_option = click.option(
@@ -19,6 +19,11 @@ runtime_option = click.option(
     type=click.Choice(["tflm", "ideal"]),
     help="Whose arena: TensorFlow Lite Micro's, or a lower bound. Default: tflm for a TFLite file, else ideal.",
 )
+
+
+def _budget(column: str, limit: str) -> object:
+    """Any other name may be a metric, which only the database can tell."""
+    return parse_limit(column, limit) if column in COLUMNS else limit
 
 
 def _rules(parse: Callable[[str, str], object], example: str) -> Callable[..., dict[str, str]]:
@@ -61,10 +66,14 @@ def _read_op_files(context: click.Context, option: click.Parameter, paths: tuple
     "budgets",
     multiple=True,
     metavar="COLUMN=LIMIT",
-    callback=_rules(parse_limit, "flops=5G"),
-    help="A budget for arena_bytes or a column of model_summary, such as flops=5G or flash_bytes=1MiB. Repeatable.",
+    callback=_rules(_budget, "flops=5G"),
+    help="A budget for arena_bytes, a total or a measured metric, such as flops=5G or latency_ms=20. Repeatable.",
 )
-@runtime_option
+@click.option(
+    "--runtime", help="For arena_bytes: tflm or ideal, as in `plan`. For a metric: only runs with this runtime."
+)
+@click.option("--device", help="For a metric: only runs on this device.")
+@options.setting_option
 @click.option("--baseline", metavar="MODEL", help="The model that --max-growth is measured from.")
 @click.option(
     "--max-growth",
@@ -99,6 +108,8 @@ def check_command(
     tags: tuple[str, ...],
     budgets: dict[str, str],
     runtime: str | None,
+    device: str | None,
+    settings: dict[str, str],
     baseline: str | None,
     max_growth: dict[str, str],
     ignore_dims: bool,
@@ -130,7 +141,7 @@ def check_command(
     if not (budgets or max_growth or op_lists or exact):
         raise click.UsageError("there is nothing to check. Give --max, --max-growth, --allow-ops or --exact")
     allowed = _op_names("\n".join(op_lists)) if op_lists else None
-    rules = Rules(budgets, baseline, max_growth, allowed, ignore_dims, ignore_folded, exact, runtime)
+    rules = Rules(budgets, baseline, max_growth, allowed, ignore_dims, ignore_folded, exact, runtime, device, settings)
     checked, violations, warnings = judge(open_store(), models, tags, rules, dims, input_shapes)
 
     if form not in READABLE_FORMATS:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from graphstore.db.calibrations import Run
 from graphstore.db.catalog import EVERY_MODEL
 from graphstore.db.library import sql_text
 from graphstore.errors import GraphstoreError
-from graphstore.metrics import TOTALS, totals_of
+from graphstore.metrics import LATENCY, TOTALS, totals_of
 from graphstore.report.checked_files import paths_among, store_with_files
 from graphstore.report.format import dims_text, readable_text, shape_text, total_or_bound
-from graphstore.report.quantities import ARENA, parse_growth, parse_limit
+from graphstore.report.measured import metric_names, metrics_of, require_device
+from graphstore.report.quantities import ARENA, COLUMNS, parse_growth, parse_limit, parse_metric_limit
 from graphstore.report.selection import Record, Selection, listed, older_rules_notes, records, select
 from graphstore.report.table import assumption_notes
 from graphstore.store import Names, Store
@@ -32,9 +34,9 @@ class Violation(NamedTuple):
     # The column, or the operator.
     subject: str
     # The model's total, or its number of such nodes. None if unknown.
-    value: int | None
+    value: float | None
     # The most that would pass. None if the baseline gives no limit.
-    limit: int | None
+    limit: float | None
     problem: str
 
 
@@ -56,6 +58,8 @@ class Rules(NamedTuple):
     ignore_folded: bool
     exact: bool
     runtime: str | None
+    device: str | None = None
+    settings: Mapping[str, object] | None = None
 
 
 def check(
@@ -71,6 +75,8 @@ def check(
     ignore_folded: bool = False,
     exact: bool = False,
     runtime: str | None = None,
+    device: str | None = None,
+    settings: Mapping[str, object] | None = None,
     dims: Mapping[str, int] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     notify: Callable[[str], None] | None = None,
@@ -79,13 +85,15 @@ def check(
 
     A model or the baseline may be a file's path, which is read at `dims` and `input_shapes` and is not stored.
     `budgets` limits columns of `model_summary`, as in {"flops": "5G"}, and the `arena_bytes` of a plan for `runtime`.
-    `max_growth` limits them relative to `baseline`, as in {"params": "10%"}; a cost at other sizes than the baseline's
+    It also limits a metric, such as `latency_ms`, in every run that `device`, `runtime` and `settings` leave.
+    `max_growth` limits totals against `baseline`, as in {"params": "10%"}; a cost at other sizes than the baseline's
     fails unless `ignore_dims`. `allowed_ops` lists each operator that may occur, as `Conv`, `CONV_2D`,
     `com.microsoft::Gelu` or `com.microsoft::*`, and `Conv:int8` for one dtype. With `ignore_folded`, what a compiler
     folds away need not be listed. With `exact`, an assumption or an unknown cost fails. `notify` hears of assumptions
     that do not, and of older rules.
     """
     rules = Rules(budgets or {}, baseline, max_growth or {}, allowed_ops, ignore_dims, ignore_folded, exact, runtime)
+    rules = rules._replace(device=device, settings=settings)
     verdict = judge(store, models, tags, rules, dims, input_shapes)
     if notify:
         for warning in verdict.warnings:
@@ -120,7 +128,8 @@ def judge(
 
 
 def _verdict(store: Store, models: Names, tags: Names, rules: Rules) -> Verdict:
-    limits = {column: parse_limit(column, limit) for column, limit in rules.budgets.items()}
+    metrics = {LATENCY, *metric_names(store)}.intersection(rules.budgets).difference(COLUMNS)
+    limits = {column: parse_limit(column, limit) for column, limit in rules.budgets.items() if column not in metrics}
     growths = {column: parse_growth(column, growth) for column, growth in rules.max_growth.items()}
     with store.snapshot():
         selection = select(store, models, tags, rules.baseline)
@@ -130,6 +139,8 @@ def _verdict(store: Store, models: Names, tags: Names, rules: Rules) -> Verdict:
         if ARENA in limits | growths:
             _add_arenas(store, involved if ARENA in growths else rows, rules.runtime)
         found = [violation for row in rows for violation in _over_budget(row, limits)]
+        for metric in sorted(metrics):
+            found += _over_in_a_run(store, selection, rows, metric, rules)
         if rules.baseline is not None:
             found += _over_baseline(store, selection, involved, growths, rules.ignore_dims)
         if rules.allowed_ops is not None:
@@ -139,7 +150,7 @@ def _verdict(store: Store, models: Names, tags: Names, rules: Rules) -> Verdict:
             found += (violation for row in involved for violation in _inexact(row))
         warnings = older_rules_notes(store, selection) + ([] if rules.exact else assumption_notes(involved))
     places = {row["model"]: place for place, row in enumerate(involved if rules.exact else rows)}
-    is_only_yardstick = not limits and rules.allowed_ops is None and not rules.exact
+    is_only_yardstick = not rules.budgets and rules.allowed_ops is None and not rules.exact
     checked = [model for model in places if not (is_only_yardstick and model == rules.baseline)]
     return Verdict(checked, sorted(found, key=lambda violation: places[violation.model]), warnings)
 
@@ -178,6 +189,24 @@ def _over_budget(row: Record, limits: Mapping[str, int]) -> Iterator[Violation]:
         elif value > limit:
             value_text, limit_text = _told_apart(column, value, limit)
             yield Violation(row["model"], "max", column, value, limit, f"{value_text} is over {limit_text}")
+
+
+def _over_in_a_run(
+    store: Store, selection: Selection, rows: list[Record], metric: str, rules: Rules
+) -> Iterator[Violation]:
+    """A prediction never passes for a measurement."""
+    require_device(store, rules.device)
+    limit = parse_metric_limit(metric, rules.budgets[metric])
+    run = Run(rules.device, None if rules.runtime == "ideal" else rules.runtime, rules.settings)
+    measured = metrics_of(store, run, selection.where()).get(metric, {})
+    for model in (row["model"] for row in rows):
+        if model not in measured:
+            problem = "unknown: it is not measured on this graph at its present sizes"
+            yield Violation(model, "max", metric, None, limit, problem)
+        for where, value in measured.get(model, ()):
+            if value > limit:
+                problem = f"{value:.15g} is over {limit:.15g}" + (f" on {where}" if str(where) else "")
+                yield Violation(model, "max", metric, value, limit, problem)
 
 
 def _inexact(row: Record) -> Iterator[Violation]:

@@ -9,7 +9,7 @@ from graphstore.report.check import check
 from graphstore.report.quantities import COLUMNS, parse_limit
 from tests.edge.networks import KERNELS, one_layer
 from tests.report import zoo
-from tests.support import onnx_model, save
+from tests.support import dense, onnx_model, save
 
 SMALL_FLOPS = 2 * 4 * 8 * 16
 
@@ -38,8 +38,6 @@ def test_limits_are_read_exactly(column, text, limit):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--max flop=5G", "Did you mean 'flops'?"),
-        ("--max known_flops=5G", "not a total that can be limited"),
         ("--max flops", "COLUMN=LIMIT"),
         ("--max flops=5GiB", "Did you mean '5G'?"),
         ("--max params=7B", "Did you mean '7G'?"),
@@ -198,3 +196,15 @@ def test_a_lower_bound_is_named_as_one(run):
 def test_a_saved_plans_alignment_counts(store):
     store.memory_plan("small", alignment=4096, save=True)
     assert [found.value for found in check(store, "small", budgets={"arena_bytes": 4096})] == [2 * 4096]
+
+
+def test_a_metric_is_held_to_its_measurements(store, run, tmp_path):
+    store.ingest([save(dense(4), tmp_path / "timed.onnx"), save(dense(4), tmp_path / "untimed.onnx")])
+    (tmp_path / "times.csv").write_text("model,device,runtime,latency_ms\ntimed,pi5,litert,20.4\ntimed,pc,ort,2\n")
+    store.measure_import(tmp_path / "times.csv")
+    run("check", "timed", "--max", "latency_ms=20.5")
+    run("check", "timed", "--max", "latency_ms=3", "--device", "pc")
+    output = run("check", "--max", "latency_ms=20.3", status=1).output
+    assert "20.4 is over 20.3 on pi5 litert" in output and "not measured" in output
+    assert "Did you mean 'flops'?" in run("check", "--max", "flop=5G", status=1).output
+    assert "not a total that can be limited" in run("check", "--max", "known_flops=5G", status=1).output
