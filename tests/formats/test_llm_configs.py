@@ -317,7 +317,9 @@ def test_family_can_be_served_and_trained(family, built):
     if family != "nemotron_h":
         assert rank["kv_cache_bytes"] * (1 if "kv_lora_rank" in defaults else 2) == whole["kv_cache_bytes"]
     if "index_topk" not in defaults:  # no gradient passes through the choice of positions
-        assert derived(train=True)["macs"] == 3 * base.macs
+        # Fused attention works out its scores again, which is at most its forward work.
+        attention = sum(cost.macs for cost in base.nodes if cost.op == "Attention")
+        assert 3 * base.macs < derived(train=True)["macs"] < 3 * base.macs + attention
 
 
 def test_null_for_a_main_size_is_not_the_default(tmp_path):

@@ -53,10 +53,13 @@ def test_signatures_run_one_at_a_time(read):
 def test_signatures_share_their_cache(read):
     def step(rows):
         graph = Subgraph()
-        graph.op("ADD", graph.input(1, 2, 16, 8, Name="kv_cache_k_0"), graph.input(rows, 1, 1, 8))
+        new, place = graph.input(1, 2, rows, 8), graph.input(4, dtype="int32")
+        keys, values = (graph.op("DYNAMIC_UPDATE_SLICE", graph.input(1, 2, 16, 8), new, place) for _ in range(2))
+        scores = graph.op("BATCH_MATMUL", graph.input(1, 2, rows, 8), keys, options="BatchMatMul", AdjY=True)
+        graph.outputs = [graph.op("BATCH_MATMUL", graph.op("SOFTMAX", scores), values), keys, values]
         return graph
 
-    assert read(step(4), step(1), signatures=["prefill", "decode"]).kv_cache_bytes == 2 * 16 * 8 * 4
+    assert read(step(4), step(1), signatures=["prefill", "decode"]).kv_cache_bytes == 2 * (2 * 16 * 8 * 4)
 
 
 @pytest.mark.parametrize("branches", [2, 3])
