@@ -51,13 +51,14 @@ def _published(folder: Path) -> dict[tuple[str, str], list[dict]]:
     graphs, groups = _graphs(folder), defaultdict(list)
 
     @cache
-    def kernels(model, batch):
+    def work(model, batch):
         graph = read_graph(LocalFile(str(graphs / f"{model}.json")), ReadOptions())
-        return as_arrays(kernels_of(analyse(graph, Sizes({"batch": int(batch)}))))
+        analysis = analyse(graph, Sizes({"batch": int(batch)}))
+        return {"kernels": as_arrays(kernels_of(analysis)), "footprint": analysis.costs.totals["footprint_bytes"]}
 
     with open(MEASURED / "timm.csv", newline="") as file:
         for row in csv.DictReader(file):
-            groups[row["device"], row["runtime"]].append(row | {"kernels": kernels(row["model"], row["batch"])})
+            groups[row["device"], row["runtime"]].append(row | work(row["model"], row["batch"]))
     return groups
 
 
@@ -72,9 +73,14 @@ def write_shipped() -> None:
     rows = []
     for (device, runtime), measured in sorted(groups.items()):
         if device == _SHIPPED_DEVICE:
+            largest = max(row["footprint"] for row in measured)
             for row in calibrate(*_arrays(measured)).rows():
                 rounded = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in row.items()}
-                rows.append({"device": device, "runtime": runtime} | rounded | {"source": _SOURCE})
+                rows.append(
+                    {"device": device, "runtime": runtime}
+                    | rounded
+                    | {"max_footprint_bytes": largest, "source": _SOURCE}
+                )
     with open(SHIPPED_CALIBRATIONS, "w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
@@ -138,8 +144,10 @@ def _copy_models(database: Path, total: int) -> None:
         ((count,),) = connection.execute("SELECT count(*) FROM models").fetchall()
         for table in (*GRAPH_TABLES, "measurements"):
             connection.execute(f"""
-                INSERT INTO {table} SELECT t.* REPLACE (model_id + i * {count} AS model_id, model || '#' || ({count} + i) AS model)
-                FROM {table} t, range(1, {total // count + 1}) r(i) WHERE model_id + i * {count} <= {total} ORDER BY 1""")
+                INSERT INTO {table}
+                SELECT t.* REPLACE (model_id + i * {count} AS model_id, model || '#' || ({count} + i) AS model)
+                FROM {table} t, range(1, {total // count + 1}) r(i)
+                WHERE model_id + i * {count} <= {total} ORDER BY 1""")
 
 
 def speed(folder: Path) -> Iterator[Row]:

@@ -120,7 +120,8 @@ WITH
     FROM (SELECT *, nullif(sum(launch_us + work_us) OVER (PARTITION BY _fit, model_id), 0) AS total_us FROM _by_class)
     GROUP BY ALL),
   _calibrated AS (
-    SELECT DISTINCT _fit, device, runtime, settings, max_launch_share, min_latency_ms, max_latency_ms, interval_ratio
+    SELECT DISTINCT _fit, device, runtime, settings, max_launch_share, min_latency_ms, max_latency_ms, interval_ratio,
+           max_footprint_bytes
     FROM query_table(_fit_table)),
   _capacities AS (SELECT lower(device) AS _name, min(capacity_bytes) AS capacity_bytes FROM devices GROUP BY ALL),
   _rated AS (
@@ -128,15 +129,19 @@ WITH
            coalesce(greatest(0, launch_us / total_us - max_launch_share), 0) AS novel_launch_share,
            coalesce(greatest(0, ln(min_latency_ms * 1000 / total_us), ln(total_us / 1000 / max_latency_ms)), 0) AS distance,
            exp(sqrt(ln(interval_ratio) ** 2 + (1.5 * (coalesce(novel_share, 0) + novel_launch_share)) ** 2
-                    + (0.25 * distance) ** 2)) AS ratio
+                    + (0.25 * distance) ** 2)) AS ratio,
+           -- Autocast and fusion let a runtime hold less than the footprint, and a measured run may prove it.
+           footprint_bytes > capacity_bytes AND footprint_bytes <= max_footprint_bytes AS may_fit
     FROM query_table(_model_table) CROSS JOIN _calibrated LEFT JOIN _sums USING (_fit, model_id)
     LEFT JOIN _capacities ON _name = lower(device))
 SELECT model_id, model, device, runtime, settings, dims, latency_ms, latency_ms / ratio AS low_ms,
-       latency_ms * ratio AS high_ms, footprint_bytes AS memory_bytes, footprint_bytes <= capacity_bytes AS fits,
+       latency_ms * ratio AS high_ms, footprint_bytes AS memory_bytes,
+       if(may_fit, NULL, footprint_bytes <= capacity_bytes) AS fits,
        coalesce(unknown_reason, nullif(concat_ws('; ',
          if(novel_share > 0.1, 'more ' || novelty || ' work than any measured model', NULL),
          if(novel_launch_share > 0.1, 'smaller kernels than any measured model', NULL),
-         if(distance > ln(2), if(latency_ms < min_latency_ms, 'far faster', 'far slower') || ' than any measured model', NULL)
+         if(distance > ln(2), if(latency_ms < min_latency_ms, 'far faster', 'far slower') || ' than any measured model', NULL),
+         if(may_fit, 'its footprint is past the capacity, but a larger one has run', NULL)
        ), '')) AS note
 FROM _rated;
 
@@ -162,7 +167,8 @@ FROM models _m JOIN _totals _t USING (model_id) JOIN _chosen(NULL, _tag, _varian
 -- @column low_ms: The lower end of an interval that holds 80% of real times.
 -- @column high_ms: Its upper end.
 -- @column memory_bytes: The model's footprint: weights, buffers and the activation peak.
--- @column fits: Whether that is within the device's capacity; NULL if `devices` gives none.
+-- @column fits: Whether that is within the device's capacity; NULL if `devices` gives none, or if it is not and yet
+--   a larger footprint was measured to run.
 -- @column note: How the model is unlike those that were measured, or why there is no prediction.
 -- @example FROM predicted_totals('rtx-4090', 'torch')
 CREATE OR REPLACE MACRO predicted_totals(device, runtime := NULL, settings := NULL, tag := NULL, variants := true) AS TABLE

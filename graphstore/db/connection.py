@@ -324,10 +324,10 @@ class Database:
     @contextmanager
     def _connect(self, read_only: bool) -> Iterator[Connection]:
         # By default a large sort would spill beside the database, where anyone could read it.
-        with files.spill_folder() as spill, self._connection(read_only, spill) as connection:
+        with files.spill_folder() as spill, self._connect_when_free(read_only, spill) as connection:
             yield connection
 
-    def _connection(self, read_only: bool, spill: str) -> Connection:
+    def _connect_when_free(self, read_only: bool, spill: str) -> Connection:
         config = {**_OFFLINE, "python_enable_replacements": False, "temp_directory": spill}
         if not read_only:
             config["memory_limit"] = _WRITER_MEMORY

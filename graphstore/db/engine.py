@@ -31,10 +31,10 @@ class Dialect(duckdb_engine.Dialect):
         del known["HUGEINT"]  # pandas would force an integer type into 64 bits
         return known.get(name, sa.types.NullType())
 
-    def get_multi_columns(self, connection: Any, **options: Any) -> Any:
-        return DefaultDialect.get_multi_columns(self, connection, **options)
+    def get_multi_columns(self, *arguments: Any, **options: Any) -> Any:
+        return DefaultDialect.get_multi_columns(self, *arguments, **options)
 
-    def _nothing(self, connection: Any, **options: Any) -> Any:
+    def _nothing(self, *arguments: Any, **options: Any) -> Any:
         return ()
 
     # We declare no keys, and a reader needs none of the user's.

@@ -17,8 +17,8 @@ from graphstore.metrics import SWEPT, TOTALS
 
 metadata = sa.MetaData()
 
-_TEXT, _ID, _COUNT, _FLAG, _REAL, _JSON = sa.String(), sa.Integer(), HugeInteger(), sa.Boolean(), sa.Double(), sa.JSON()
-_SIZE, _TIME = sa.BigInteger(), sa.DateTime()
+_TEXT, _ID, _SIZE, _COUNT, _FLAG = sa.String(), sa.Integer(), sa.BigInteger(), HugeInteger(), sa.Boolean()
+_REAL, _JSON, _TIME = sa.Double[float](), sa.JSON(), sa.DateTime()
 _TEXTS, _IDS, _SHAPE, _SHAPES = sa.ARRAY(_TEXT), sa.ARRAY(_ID), sa.ARRAY(_SIZE), sa.ARRAY(_SIZE, dimensions=2)
 _SIZES, _SETTINGS = Map(_TEXT, _SIZE), Map(_TEXT, _TEXT)
 _TYPE_OF_UNIT: dict[str, TypeEngine[Any]] = {
@@ -158,7 +158,7 @@ _model_table("tensors", "One row for each value: input, weight, constant or resu
     "stored_bytes": (_SIZE, "Bytes in the file, where dtype and shape do not give them."),
     "value": (sa.LargeBinary(), "Little-endian data of a constant small enough to decide a shape."),
     "metadata": (_JSON, "What else the source says about it."),
-    "deployment": (_JSON, "In a variant: how it is held, where that is not as the source wrote it."),
+    "deployment": (_JSON, "How it is held, in a variant that format 0002 stored and that is not yet costed again."),
 })  # fmt: skip
 
 _model_table("edges", "One row for each use of a tensor by a node.", {
@@ -274,12 +274,13 @@ _table("calibrations", "What `calibrate` fitted: a row for each device, runtime,
     "bytes_per_second": (_REAL, "The part of the bandwidth that it reaches. Fusion and caches can raise it past that."),
     "max_share": (_REAL, "The largest share of a measured model's time that went to this class."),
     "overlap": (_REAL, "A kernel takes (compute^overlap + memory^overlap)^(1/overlap), after its launch."),
-    "padding_cost": (_REAL, "The cost of padding a product's outputs to a multiple of 64, where 1 is that of real work."),
+    "padding_cost": (_REAL, "The cost of padding a product's outputs to a multiple of 64; real work's is 1."),
     "misalignment_cost": (_REAL, "How much longer a product takes whose channels are no multiple of 8."),
     "bias_passes": (_REAL, "Passes over a convolution's output that its bias takes."),
     "max_launch_share": (_REAL, "The largest share of a measured model's time that went to launches."),
     "min_latency_ms": (_REAL, "The shortest time that was measured."),
     "max_latency_ms": (_REAL, "The longest."),
+    "max_footprint_bytes": (_REAL, "The largest footprint of a measured run."),
     "measurement_count": (_ID, "Number of latencies in the fit."),
     "median_error": (_REAL, "Median relative error on models left out of the fit, with their relatives."),
     "flops_scaling_error": (_REAL, "The same for a time in proportion to FLOPs."),

@@ -87,7 +87,7 @@ def _is_number(value: Any) -> bool:
 def _cell(value: Any) -> str | None:
     """As text, so that counts stay exact in JavaScript."""
     text = exact_text(value)
-    return None if value is None else text[:_LONGEST_CELL] + "…" * (len(text) > _LONGEST_CELL)
+    return None if value is None else text[:_LONGEST_CELL] + ("…" if len(text) > _LONGEST_CELL else "")
 
 
 def _ids(values: list[Any]) -> list[int]:

@@ -201,7 +201,9 @@ def _node(store: Reader, state: State, summary: Record) -> Iterator[Block]:
     rows = [[Cell(label), cell, Cell("" if cell.value is None else f"{cell.value:,}", True)] for label, cell in costs]
     if (time_us := node["execution_time_us"]) is not None:
         rows.append([Cell("measured"), Cell(time_text(time_us), True, time_us), Cell("")])
-    note = f"{node['op']}, node {node_id}" + f", run {node['executions']} times" * (node["executions"] not in (1, None))
+    note = f"{node['op']}, node {node_id}" + (
+        f", run {node['executions']} times" if node["executions"] not in (1, None) else ""
+    )
     note += f". Unknown because {node['unknown_reason']}" if node["unknown_reason"] else ""
     yield Block(node["name"], sql, note, table=Table(["cost", "rounded", "exact"], rows))
 
@@ -211,14 +213,18 @@ def _node(store: Reader, state: State, summary: Record) -> Iterator[Block]:
     facts = [[label, exact_text(node[name])] for name, label in _NODE_FACTS.items() if node[name] not in (None, "")]
     for name, value in json.loads(node["attributes"] or "{}").items():
         text = value if isinstance(value, str) else json_of(value)
-        facts.append([name, text[:_LONGEST_ATTRIBUTE] + "…" * (len(text) > _LONGEST_ATTRIBUTE)])
+        facts.append([name, text[:_LONGEST_ATTRIBUTE] + ("…" if len(text) > _LONGEST_ATTRIBUTE else "")])
     yield Block("Attributes", sql, table=text_table(["name", "value"], facts))
 
 
 def _found(store: Reader, state: State, summary: Record) -> Iterator[Block]:
     sql = f"FROM find_nodes({sql_text(summary['model'])}, {sql_text(state.text('find'))}) LIMIT {_MAX_FOUND}"
     rows = records(store, sql)
-    note = f"The first {_MAX_FOUND}." * (len(rows) == _MAX_FOUND) if rows else "No name, module or operator has that."
+    note = (
+        (f"The first {_MAX_FOUND}." if len(rows) == _MAX_FOUND else "")
+        if rows
+        else "No name, module or operator has that."
+    )
     yield Block("Found", sql, note, table=table_of(rows, {"name": "node", "op": None, "flops": None}))
 
 

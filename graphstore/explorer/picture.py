@@ -81,7 +81,7 @@ def _title(outline: Outline, shown: Shown) -> str:
     if part.kind == "kernel":
         positions = range(start, start + part.size)
         ops = [outline.ops[at] for at in positions if outline.flops[at]] or outline.ops[start : start + part.size]
-        return " + ".join(ops[:_MAX_OPS] + ["…"] * (len(ops) > _MAX_OPS))
+        return " + ".join(ops[:_MAX_OPS] + (["…"] if len(ops) > _MAX_OPS else []))
     if name := _module_name(outline, shown):
         if part.copies == 1 or not (number := re.search(r"\d+$", name)):
             return name
@@ -96,7 +96,9 @@ def _title(outline: Outline, shown: Shown) -> str:
     for op, amount in zip(ops, outline.flops[start : start + part.size].tolist()):
         flops[op] += amount
     first = sorted(counts, key=lambda op: (-flops[op], -counts[op]))[:2]
-    return ", ".join(op if counts[op] == 1 else f"{counts[op]:,} {op}" for op in first) + ", …" * (len(counts) > 2)
+    return ", ".join(op if counts[op] == 1 else f"{counts[op]:,} {op}" for op in first) + (
+        ", …" if len(counts) > 2 else ""
+    )
 
 
 def _box(outline: Outline, shown: Shown, measure: Measure) -> Record:
@@ -107,12 +109,12 @@ def _box(outline: Outline, shown: Shown, measure: Measure) -> Record:
         what = _module_name(outline, shown)
     else:
         count, noun = (kernel_count, "kernel") if kernel_count else (end - start, "node")
-        what = f"{count:,} {noun}{'s' * (count != 1)}"
+        what = f"{count:,} {noun}{('s' if count != 1 else '')}"
     return {
         "key": part.key,
         "kind": part.kind,
         "parent": shown.parent,
-        "title": _short(title) + f" ×{part.copies:,}" * (part.copies > 1),
+        "title": _short(title) + (f" ×{part.copies:,}" if part.copies > 1 else ""),
         "detail": " · ".join(filter(None, [_short(what), measure.text_of(start, end)])),
         "tooltip": printable(".".join(outline.paths[start][: part.last_level]) or title),
         "color": family_color(outline.families[start + int(np.argmax(outline.flops[start:end]))]),
@@ -127,7 +129,7 @@ def _frame(scene: Scene, shown: Shown) -> Record:
         title = f"kernel {outline.kernels[part.start + shown.shift]}"
     else:
         title = _short(_module_name(outline, shown) or ("block" if part.copies > 1 else _title(outline, shown)))
-    counted = f"{scene.opened[part.key] + 1:,} of {part.copies:,}" * (part.copies > 1)
+    counted = f"{scene.opened[part.key] + 1:,} of {part.copies:,}" if part.copies > 1 else ""
     width = round((len(title) + len(counted)) * _TITLE_LETTER + (84 if counted else 24))
     about = {"title": title, "copy": scene.opened[part.key], "copies": part.copies, "counted": counted}
     return {"key": part.key, "kind": part.kind, "parent": shown.parent, "label_width": width} | about

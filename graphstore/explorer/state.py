@@ -41,7 +41,7 @@ def whole_number(name: str, text: str) -> int:
 
 def cell_json(cell: Cell) -> Record:
     """The exact value is text, since JavaScript's numbers stop at 2^53."""
-    exact = None if cell.value is None else "at least " * cell.is_bound + f"{cell.value:,}"
+    exact = None if cell.value is None else ("at least " if cell.is_bound else "") + f"{cell.value:,}"
     return {name: value for name, value in (cell._asdict() | {"value": exact}).items() if value}
 
 

@@ -55,7 +55,7 @@ def read_profile(path: Path) -> Profile:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise GraphstoreError(f"{path} is past the limit of {MAX_JSON_BYTES:,} bytes. Profile fewer runs")
         trace = json.loads(path.read_bytes())
-        records = trace["traceEvents"] if isinstance(trace, dict) else trace
+        records = _objects(trace["traceEvents"] if isinstance(trace, dict) else trace)
         events = {place: _event(record) for place, record in enumerate(records) if _is_node(record)}
         outermost = _nest(list(events.values()))
         has_kernels = any(record.get("cat") == "Kernel" for record in records)
@@ -66,31 +66,50 @@ def read_profile(path: Path) -> Profile:
     except json.JSONDecodeError as error:
         problem = f"{path} is not valid JSON at line {error.lineno}, column {error.colno}"
         raise GraphstoreError(f"{problem}. {_HOW_TO_MAKE_ONE}") from None
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+    except (ArithmeticError, LookupError, RecursionError, ValueError):
         raise GraphstoreError(f"{path} is not an ONNX Runtime profile. {_HOW_TO_MAKE_ONE}") from None
     if not events:
         raise GraphstoreError(f"{path} holds no timings of nodes. {_HOW_TO_MAKE_ONE}")
     return Profile(runs, not has_kernels and any(event.provider in _QUEUEING_PROVIDERS for event in events.values()))
 
 
+def _checked(value: Any, kind: type | tuple[type, ...]) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError
+    return value
+
+
+def _objects(value: Any) -> list[_Record]:
+    return [_checked(item, dict) for item in _checked(value, list)]
+
+
+def _number(value: Any) -> float:
+    return float(_checked(value, (int, float, str)))
+
+
 def _is_node(record: _Record) -> bool:
-    return record.get("cat") == "Node" and record["name"].endswith(_KERNEL_SUFFIX)
+    return record.get("cat") == "Node" and _checked(record["name"], str).endswith(_KERNEL_SUFFIX)
 
 
 def _event(record: _Record) -> Event:
-    details, start, duration = record.get("args", {}), float(record["ts"]), float(record.get("dur", math.nan))
+    details = _checked(record.get("args", {}), dict)
+    start, duration = _number(record["ts"]), _number(record.get("dur", math.nan))
     if not 0 <= duration < math.inf or not math.isfinite(start):
         raise ValueError
-    name, provider = record["name"].removesuffix(_KERNEL_SUFFIX), details.get("provider")
+    name, provider = _checked(record["name"], str).removesuffix(_KERNEL_SUFFIX), details.get("provider")
     op_type = str(details.get("op_name", ""))
     f"{name}{op_type}{provider}".encode()  # refuses half a surrogate pair, which cannot be stored
-    event = Event(name, op_type, provider and str(provider), record.get("tid"), start, start + duration, duration)
+    event = Event(name, op_type, provider and str(provider), str(record.get("tid")), start, start + duration, duration)
     index = details.get("node_index", details.get("graph_index"))
     if name == f"{op_type}_{index}":
-        event.position = int(index)
+        event.position = int(_number(index))
     # Each tensor is {type: shape}.
     event.input_shapes, outputs = (
-        [tuple(map(int, shape)) for tensor in details.get(key, []) for shape in tensor.values()]
+        [
+            tuple(int(_number(size)) for size in _checked(shape, list))
+            for tensor in _objects(details.get(key, []))
+            for shape in tensor.values()
+        ]
         for key in ("input_type_shape", "output_type_shape")
     )
     event.output_shape = next(iter(outputs), None)
@@ -125,7 +144,7 @@ def _take_device_times(records: list[_Record], events: dict[int, Event]) -> list
         latest = events.get(place, latest)
         if record.get("cat") != "Kernel":
             continue
-        kernel, parent = _event(record), record.get("args", {}).get("parent_name", "").removesuffix(_KERNEL_SUFFIX)
+        kernel, parent = _event(record), str(record.get("args", {}).get("parent_name", "")).removesuffix(_KERNEL_SUFFIX)
         if not (launches := by_name.get(parent)):
             unowned.append(kernel)
             continue

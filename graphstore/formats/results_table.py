@@ -156,7 +156,7 @@ def _csv_lines(connection: Connection, pattern: str, renames: Mapping[str, str])
                           columns = {columns}) LIMIT {rows}"""
         return list(map(_texts, connection.execute(query, [pattern, delimiter]).fetchall()))
 
-    tried = []
+    tried: list[tuple[list[list[str]], str]] = []
     for delimiter in _DELIMITERS:
         try:
             top = read(delimiter, MAX_RESULT_COLUMNS + 1, _MAX_ROWS_ABOVE)
@@ -190,7 +190,8 @@ def _heading_place(lines: list[list[str]], renames: Mapping[str, str]) -> int | 
 def _filled(table: ResultsTable, lines: list[list[str]], first: int, renames: Mapping[str, str]) -> ResultsTable:
     """`first` is the number of the first line."""
     if (place := _heading_place(lines, renames)) is None:
-        found = ", ".join(max(lines[:_MAX_ROWS_ABOVE], key=len, default=[]))[:200] or "nothing"
+        widest: list[str] = max(lines[:_MAX_ROWS_ABOVE], key=len, default=[])
+        found = ", ".join(widest)[:200] or "nothing"
         raise GraphstoreError(
             f"{table.path} needs a column named model, and another of results. It has: {found}. "
             "Rename one with --column THEIRS=model"

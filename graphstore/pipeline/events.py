@@ -67,7 +67,8 @@ class _Scope:
             self.by_output[node.output_name].append(node)
             # The runtime turns these into weights before it numbers the rest.
             if traits_of(node.op_type).traits.is_source:
-                constants += not node.is_inlined
+                if not node.is_inlined:
+                    constants += 1
                 continue
             if numbered := re.fullmatch(rf"{re.escape(node.op_type)}_([0-9]{{1,9}})", node.name):
                 # A call takes one number and leaves many nodes, so only the name still tells the place in the file.

@@ -120,7 +120,9 @@ def calibrate_runs(database: Database, asked: Run, workers: Workers) -> Result:
     now = datetime.now(UTC).replace(tzinfo=None)
     with database.writing(create=False) as connection:
         for key, calibration in fitted.items():
-            store_calibration(connection, _run_of(key), [row | {"calibrated_at": now} for row in calibration.rows()])
+            footprints = [float(size) for run in latencies[key] if (size := run.work.footprint_bytes) is not None]
+            facts = {"calibrated_at": now, "max_footprint_bytes": max(footprints, default=None)}
+            store_calibration(connection, _run_of(key), [row | facts for row in calibration.rows()])
     rows = [(*key, *_scores(runs, fitted.get(key)), advice[key]) for key, runs in latencies.items()]
     return result_of(
         rows, device=TEXT, runtime=TEXT, settings=pa.map_(TEXT, TEXT), model_count=ID, median_error=_REAL,

@@ -204,13 +204,15 @@ def deriver_of(graph: Graph) -> Deriver:
     return Deriver(base, retraced)
 
 
-def _as_near_as_it_goes(graph: Graph, analysed: Callable[[Sizes], Resized], sizes: Sizes, result: TaskResult) -> Resized:
+def _as_near_as_it_goes(
+    graph: Graph, analysed: Callable[[Sizes], Resized], sizes: Sizes, result: TaskResult
+) -> Resized:
     """A model that cannot be resized keeps the file's size, as one with no such dimension does."""
     try:
         found = analysed(sizes)
     except FixedSizeError as error:
         result.fixed_reason = str(error)
-        found = analysed(without_fixed(graph, sizes))
+        found = analysed(without_fixed(graph.base or graph, sizes))
     result.accepted_flags |= found.analysis.shapes.binding.accepted_flags
     return found
 

@@ -207,7 +207,7 @@ def _arrows(edges: list[Record], keys: dict[int, str], steps: set[tuple[int, int
     for (source, target), bundle in bundles.items():
         shapes = list(dict.fromkeys(shape_text(edge["shape"]) for edge in bundle))
         sizes = list({edge["tensor_id"]: edge["bytes"] for edge in bundle}.values())
-        label = ", ".join(shapes[:_MAX_SHAPES] + ["…"] * (len(shapes) > _MAX_SHAPES))
+        label = ", ".join(shapes[:_MAX_SHAPES] + (["…"] if len(shapes) > _MAX_SHAPES else []))
         is_critical = any((edge["src"], edge["dst"]) in steps for edge in bundle)
         arrows.append(Arrow(source, target, label, is_critical, exact_sum(sizes)))
     return list(ports.values()), arrows
@@ -233,7 +233,7 @@ def dot_text(picture: Picture) -> str:
         style = shapes.get(box.kind, "") + marked * box.is_critical
         lines.append(f'  {box.key} [label={_quoted(*box.lines)}, fillcolor="{box.fill}"{style}];')
     for arrow in picture.arrows:
-        style = f"{marked}, weight=40" * arrow.is_critical  # the weight keeps it straight
+        style = f"{marked}, weight=40" if arrow.is_critical else ""  # the weight keeps it straight
         lines.append(f"  {arrow.source} -> {arrow.target} [label={_quoted(' ' + arrow.label)}{style}];")
     return "\n".join([*lines, "}\n"])
 

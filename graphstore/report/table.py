@@ -80,7 +80,7 @@ def write_heading(out: TextIO, title: str, form: str) -> None:
 def write_more(out: TextIO, count: int, form: str, hint: str = "") -> None:
     """Under a table that leaves rows out."""
     if count:
-        out.write("\n" * (form == "markdown") + f"… and {count:,} more{hint}\n")
+        out.write(("\n" if form == "markdown" else "") + f"… and {count:,} more{hint}\n")
 
 
 def write_paragraph(out: TextIO, text: str, form: str) -> None:
@@ -95,7 +95,7 @@ def write_paragraph(out: TextIO, text: str, form: str) -> None:
 
 def marked_name(row: Mapping[str, Any]) -> str:
     """With a mark if the model's numbers rest on an assumption."""
-    return row["model"] + " *" * bool(row["assumptions"])
+    return row["model"] + (" *" if row["assumptions"] else "")
 
 
 def assumption_notes(rows: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -43,6 +43,7 @@ NEW_TABLES = {
         min_latency_ms="DOUBLE", max_latency_ms="DOUBLE", measurement_count="INTEGER", median_error="DOUBLE",
         flops_scaling_error="DOUBLE", interval_ratio="DOUBLE", calibrated_at="TIMESTAMP", source="VARCHAR",
         is_shipped="BOOLEAN",
+        max_footprint_bytes="DOUBLE",
     ),
     # The earlier profiles do not say where they were measured.
     "profiles": """

@@ -143,3 +143,8 @@ def test_a_training_step_folds_both_passes(serving, store):
     assert {end for arrow in picture["arrows"] for end in (arrow["source"], arrow["target"])} == {
         box["key"] for box in picture["boxes"]
     }
+
+
+@pytest.mark.parametrize("sizes", [{}, {"model": "stack", "dim": "batch=2"}])
+def test_the_console_can_ask_the_fuser(address, sizes):
+    assert ask(address, "rows", text="FROM fusion_candidates('stack')", **sizes)["rows"]

@@ -184,3 +184,10 @@ def test_each_device_keeps_its_own_profile(net, store, tmp_path):
 def test_a_profile_of_the_int8_form_is_refused_for_the_float_model(net, store, tmp_path):
     with pytest.raises(GraphstoreError, match="quantised model, since it runs QLinearMatMul"):
         store.profile("net", trace(tmp_path / "p.json", (1, {"QLinearMatMul_0": 2, "Relu_1": 1})))
+
+
+def test_a_fused_variants_speed_is_that_of_the_whole_kernel(net, store, tmp_path):
+    store.derive("net", "fused", fuse=True)
+    store.profile("net@fused", trace(tmp_path / "p.json", (1, {"MatMul_0": 2})))
+    # The kernel reads 4 inputs and 16 weights, and writes 4 outputs.
+    assert store.query("bottlenecks", "net@fused").to_dicts()[0]["bytes_per_second"] == 4 * (4 + 16 + 4) * 10**6 / 2

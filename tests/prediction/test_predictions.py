@@ -122,3 +122,11 @@ def test_a_choice_takes_measurements_first_and_says_which_is_which(calibrated, s
     assert latencies[UNMEASURED] == "" and float(latencies["ash"]) == pytest.approx(true_ms(64, 1) / 4, abs=1e-6)
     assert "latency_ms (Pi5 litert threads=1)" in run("report", "ash", "oak").stdout
     assert "Did you mean 'top1'" in run("report", "--pareto", "top,params", status=1).output
+
+
+def test_fits_is_left_open_where_a_larger_footprint_has_run(forest):
+    # oak holds two activations of 512 floats for each of the batch, and the card has 24 GiB.
+    predictions = [
+        forest.predict("oak", device="rtx-4090", runtime="torch", dims={"batch": 2**n}) for n in (22, 23, 30)
+    ]
+    assert [result.to_dicts()[0]["fits"] for result in predictions] == [True, None, False]

@@ -46,7 +46,9 @@ def scatter(store: Store, where: str, x: str, y: str, is_thinned: bool = False) 
     columns = ", ".join(dict.fromkeys(["model", x, y, *known, "standard_dims"]))
     everyone, is_placed = f"SELECT {columns}\nFROM model_summary{where}", f"{across} > 0 AND {up} > 0"
     sql = f"WITH placed AS (FROM ({everyone}) WHERE {is_placed})\nFROM placed"
-    sql += _THINNED.format(", ".join(map(_CELL.format, known))) * is_thinned + "\nORDER BY model"
+    if is_thinned:
+        sql += _THINNED.format(", ".join(map(_CELL.format, known)))
+    sql += "\nORDER BY model"
     rows = records(store, sql)
     details = [
         [f"{TOTALS[name].label}: {readable_text(name, total_or_bound(row, name))}" for name in (x, y)]
@@ -55,11 +57,14 @@ def scatter(store: Store, where: str, x: str, y: str, is_thinned: bool = False) 
     ]
     symbols = ["circle" if row[x] and row[y] else "triangle-up-open" for row in rows]
     trace = model_points(rows, [row[across] for row in rows], [row[up] for row in rows], details, symbol=symbols)
-    note = "At each model's own sizes." + " An open triangle is a lower bound." * ("triangle-up-open" in symbols)
-    note += " Of models that would cover each other, one is drawn." * is_thinned
+    note = "At each model's own sizes."
+    if "triangle-up-open" in symbols:
+        note += " An open triangle is a lower bound."
+    if is_thinned:
+        note += " Of models that would cover each other, one is drawn."
     unplaced = records(store, f"SELECT model FROM ({everyone}) WHERE ({is_placed}) IS NOT true ORDER BY model")
     note += left_out([row["model"] for row in unplaced], "with a zero or unknown total")
-    titles = [TOTALS[name].label + " (bytes)" * (TOTALS[name].unit == "bytes") for name in (x, y)]
+    titles = [TOTALS[name].label + (" (bytes)" if TOTALS[name].unit == "bytes" else "") for name in (x, y)]
     figure = {"data": [trace], "layout": {"xaxis": log_axis(titles[0]), "yaxis": log_axis(titles[1])}}
     return Block(f"{TOTALS[y].label} against {TOTALS[x].label}", sql, note, {"": figure})
 
@@ -74,7 +79,7 @@ def _family_mix(store: Store, sql: str, models: list[str]) -> Block:
     figures: dict[str, Figure] = {}
     for title, (measure, is_partial) in measures.items():
         partial = [row["model"] for row in records(store, f"SELECT DISTINCT model FROM ({sql}) WHERE {is_partial}")]
-        note = " A partial model's bar shows only what is known of it." * bool(partial)
+        note = " A partial model's bar shows only what is known of it." if partial else ""
         figures[title] = _shares(store, _SHARES.format(measure, sql), models) | {
             "partial": sorted(partial),
             "note": note,
@@ -108,7 +113,9 @@ def _op_matrix(store: Store, sql: str, models: list[str]) -> Block:
         "z": cells, "texttemplate": "%{text}", "textfont": {"size": 10},
         "colorscale": [[0, "rgba(76,130,195,0.12)"], [1, "rgba(76,130,195,0.75)"]],
     }  # fmt: skip
-    note = "Nodes of each operator." + f" The {_MAX_OPS} most widespread of {len(counts)}." * (len(counts) > _MAX_OPS)
+    note = "Nodes of each operator." + (
+        f" The {_MAX_OPS} most widespread of {len(counts)}." if len(counts) > _MAX_OPS else ""
+    )
     figure = {"data": [trace], "layout": {}, "rows": models, "max_rows": _MAX_ROWS, "columns": ops}
     return Block("Operators by model", sql, note, {"": figure}, is_wide=True)
 

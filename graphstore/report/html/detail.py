@@ -82,7 +82,7 @@ def hotspots(store: Store, model: str, measure: str, more_columns: dict[str, str
 
 def live_at_peak(store: Store, model: str) -> Block:
     rows = records(store, sql := _AT_PEAK.format(sql_text(model), _MAX_ROWS))
-    note = f"The {_MAX_ROWS} largest." * (len(rows) == _MAX_ROWS)
+    note = f"The {_MAX_ROWS} largest." if len(rows) == _MAX_ROWS else ""
     table = table_of(rows, {"name": "tensor", "shape": None, "bytes": "size", "share": None})
     return Block("Live at the peak", sql, note, table=table)
 
@@ -98,7 +98,8 @@ def _treemap(store: Store, summary: Record) -> Block:
         above, _, name = module["module"].rpartition(".")
         place = places[module["level"] - 1, above]
         if module["known_flops"] == tiles[place]["known_flops"]:
-            tiles[place]["label"] += f".{name}" * bool(place)
+            if place:
+                tiles[place]["label"] += f".{name}"
         else:
             tiles[place]["own"] -= module["known_flops"]
             tiles.append(module | {"label": name, "parent": str(place), "own": module["known_flops"]})
@@ -121,8 +122,9 @@ def _treemap(store: Store, summary: Record) -> Block:
         },
         "textfont": {"size": 11}, "tiling": {"pad": 2},
     }  # fmt: skip
-    note = f"Area is {'known ' * bool(summary['unknown_nodes'])}FLOPs; colour is the main family. Click to zoom."
-    note += " * is all the blocks of a list." * any("*" in module["module"].split(".") for module in modules)
+    note = f"Area is {('known ' if summary['unknown_nodes'] else '')}FLOPs; colour is the main family. Click to zoom."
+    if any("*" in module["module"].split(".") for module in modules):
+        note += " * is all the blocks of a list."
     note = note if len(modules) > 1 else "The file names no modules."
     return Block("Cost by module", sql, note, {"": {"data": [trace], "layout": {"margin": dict.fromkeys("tlrb", 4)}}})
 
@@ -169,6 +171,6 @@ def _critical_path(store: Store, summary: Record) -> Block:
     note = f"{steps[0]['path_nodes']:,} of {summary['node_count']:,} nodes must run one after another"
     if summary["flops"]:
         note += f", with {steps[0]['path_flops'] / summary['flops']:.1%} of the FLOPs"
-    note += ", by the FLOPs that are known" * (summary["flops"] is None) + ". Its costliest steps:"
+    note += (", by the FLOPs that are known" if summary["flops"] is None else "") + ". Its costliest steps:"
     table = table_of(steps, {"name": "node", "step": None, "op": None, "flops": None})
     return Block("Critical path", sql, note, table=table)

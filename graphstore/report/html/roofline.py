@@ -64,7 +64,7 @@ def nodes_roofline(store: Store, model: str, device: str) -> Block:
     peaks, names = devices_of(store, device)[device], (sql_text(model), sql_text(device))
     rows = records(store, sql := _NODES.format(*names, _MAX_POINTS))
     (whole,) = records(store, _TIME.format(*names))
-    lacking = f" {device} has no peak for {whole['missing_dtypes']}." * bool(whole["missing_dtypes"])
+    lacking = f" {device} has no peak for {whole['missing_dtypes']}." if whole["missing_dtypes"] else ""
     if not rows:
         return Block("Roofline", sql, f"No node with arithmetic has a known time on {device}.{lacking}")
     points = {
@@ -82,8 +82,9 @@ def nodes_roofline(store: Store, model: str, device: str) -> Block:
         },
     }  # fmt: skip
     note = f"At least {time_text(whole['time_us'])}, {whole['memory_us'] / whole['time_us']:.0%} of it bound by memory."
-    note += f" That leaves out {whole['untimed']:,} nodes of unknown time." * bool(whole["untimed"]) + lacking
-    note += f" The {_MAX_POINTS} slowest points." * (len(rows) == _MAX_POINTS)
+    note += (f" That leaves out {whole['untimed']:,} nodes of unknown time." if whole["untimed"] else "") + lacking
+    if len(rows) == _MAX_POINTS:
+        note += f" The {_MAX_POINTS} slowest points."
     used = [peak for peak in peaks if peak["dtype"] in {row["dtype"] for row in rows}]
     return Block("Roofline", sql, f"{note} A larger point takes longer.", {"": _under_roofs(points, used or peaks)})
 

@@ -65,16 +65,23 @@ def totals_table(comparison: Comparison, links: Mapping[str, str]) -> Table:
             has_ratio = comparison.baseline and row is not comparison.baseline
             yield cell._replace(remark=ratio_text(comparison.ratio(row, measure))) if has_ratio else cell
         yield Cell(dims_text(row["standard_dims"]))
-        yield from [Cell(", ".join(row["tags"]))] * has_tags
+        if has_tags:
+            yield Cell(", ".join(row["tags"]))
 
-    headings = ["model", *(HEADINGS.get(measure, measure) for measure in measures), "dims", *["tags"] * has_tags]
+    headings = [
+        "model",
+        *(HEADINGS.get(measure, measure) for measure in measures),
+        "dims",
+        *(["tags"] if has_tags else []),
+    ]
     return Table(headings, [list(cells(row)) for row in comparison.rows])
 
 
 def fact_cells(row: Record) -> dict[str, Cell]:
     """A model's main totals, by label."""
-    names = [*_FACTS, *["kv_cache_bytes"] * bool(row["kv_cache_bytes"]), "node_count"]
-    names += ["kernel_count"] * bool(row.get("kernel_count"))
+    names = [*_FACTS, *(["kv_cache_bytes"] if row["kv_cache_bytes"] else []), "node_count"]
+    if row.get("kernel_count"):
+        names += ["kernel_count"]
     return {HEADINGS[name]: total_cell(row, name) for name in names}
 
 
@@ -98,7 +105,8 @@ def diff_blocks(store: Store, before: str, after: str) -> Iterator[Block]:
     cells, changes = node_cells(diff, _MAX_CHANGED_NODES), diff.nodes.to_dicts()
     counts = Counter(row["change"] for row in changes)
     note = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("added", "removed", "changed")) + ", matched by structure."
-    note += f" The first {len(cells)} are shown; graphstore diff --all lists them all." * (len(cells) < len(changes))
+    if len(cells) < len(changes):
+        note += f" The first {len(cells)} are shown; graphstore diff --all lists them all."
     nodes = []
     for place, (row, (change, _, _, detail)) in enumerate(zip(changes, cells)):
         node = (before, row["before_node_id"]) if change == "removed" else (after, row["after_node_id"])
