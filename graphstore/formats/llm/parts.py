@@ -17,6 +17,8 @@ Storage = Callable[[Tensor, str], None]
 TOKENS = ("batch", "seq")
 # By a part of the name in a config, such as gelu_pytorch_tanh.
 _ACTIVATIONS = {"silu": "Swish", "swish": "Swish", "gelu": "Gelu", "relu": "Relu", "tanh": "Tanh", "mish": "Mish"}
+# transformers writes these as a formula, whose steps eager training saves.
+_GELU_FORMULAS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_python")
 
 
 class Parts:
@@ -128,6 +130,8 @@ class Parts:
         if name == "relu2":
             rectified = self.same_shape("Relu", part, [x], "act_fn")
             return self.same_shape("Mul", part, [rectified, rectified], "square")
+        if name in _GELU_FORMULAS:
+            return self.same_shape("Gelu", part, [x], "act_fn", written_out=1)
         for word, op_type in _ACTIVATIONS.items():
             if word in name.lower():
                 return self.same_shape(op_type, part, [x], "act_fn")
