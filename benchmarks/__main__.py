@@ -4,7 +4,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import explorer, ingesting, other_tools, patterns, reading, release, scaling, topology, variants
+from benchmarks import (
+    explorer,
+    ingesting,
+    other_tools,
+    patterns,
+    prediction,
+    reading,
+    release,
+    scaling,
+    topology,
+    variants,
+)
 
 BENCHMARKS = {
     "startup": ingesting.startup,
@@ -25,6 +36,9 @@ BENCHMARKS = {
     "explorer": explorer.first_views,
     "derive": variants.deriving,
     "fit": variants.fitting,
+    "timm": prediction.timm_errors,
+    "cpu": prediction.cpu_errors,
+    "predict": prediction.speed,
     "plan": variants.planning,
     "fusion": variants.fusion_beside_onnx_runtime,
 }

@@ -108,14 +108,18 @@ FROM _nodes_of(model) WHERE unknown_reason IS NOT NULL GROUP BY unknown_reason O
 -- @column op: Its operator.
 -- @column execution_time_us: Its time.
 -- @column share: Its share of all the time that was matched to nodes.
--- @column flops_per_second: The arithmetic speed that it reached.
+-- @column flops_per_second: The arithmetic speed that it reached; in a fused model, that of its whole kernel.
 -- @column bytes_per_second: The memory speed that it reached.
 -- @example FROM bottlenecks('resnet50', 5)
 CREATE OR REPLACE MACRO bottlenecks(model, top := 10) AS TABLE
 SELECT node_id, name, op, execution_time_us, execution_time_us / nullif(sum(execution_time_us) OVER (), 0) AS share,
-       flops * 1e6 / nullif(execution_time_us, 0) AS flops_per_second,
-       memory_bytes * 1e6 / nullif(execution_time_us, 0) AS bytes_per_second
-FROM _nodes_of(model) WHERE execution_time_us IS NOT NULL
+       kernel_flops * 1e6 / nullif(kernel_us, 0) AS flops_per_second,
+       kernel_bytes * 1e6 / nullif(kernel_us, 0) AS bytes_per_second
+FROM _nodes_of(model) JOIN (
+  SELECT unnest(list(node_id)) AS node_id, exact_sum(flops) AS kernel_flops, exact_sum(memory_bytes) AS kernel_bytes,
+         sum(execution_time_us) AS kernel_us
+  FROM _nodes_of(model) GROUP BY kernel_id, if(kernel_id IS NULL, node_id, NULL)) USING (node_id)
+WHERE execution_time_us IS NOT NULL
 QUALIFY row_number() OVER (ORDER BY execution_time_us DESC, topo_order) <= top
 ORDER BY execution_time_us DESC, topo_order;
 

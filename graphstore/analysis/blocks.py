@@ -83,8 +83,8 @@ class _Finder:
             return None
         for skip, other in (operands, operands[::-1]):
             for _ in range(_MAX_SKIP_NODES):
-                if first := self.branch(skip, other, addition):
-                    return _Residual(first[0], self.places[addition])
+                if (first := self.branch(skip, other, addition)) is not None:
+                    return _Residual(first, self.places[addition])
                 producer = self.topology.producers[skip]
                 if (
                     producer is None
@@ -95,42 +95,41 @@ class _Finder:
                 skip = data[0]
         return None
 
-    def branch(self, fork: int, end: int, addition: int) -> list[int]:
-        """The places of the nodes that follow from the fork before the addition, if they lead to `end` by a layer."""
+    def branch(self, fork: int, end: int, addition: int) -> int | None:
+        """The place where a branch leaves the fork, if it leads to `end` through a layer and is not linear.
+
+        An adapter beside a projection is linear, and so is no branch of its own.
+        """
         if len(self.structure.readers[fork]) < 2:
-            return []
-        limit, reached, layered = self.places[addition], {fork}, set[int]()
+            return None
+        limit, reached, layered, bent = self.places[addition], {fork}, set[int](), set[int]()
         start = min(self.places.get(n, limit) for n in self.structure.readers[fork])
-        places = []
         for place in range(start, limit):
             node_id = self.working[place]
-            reads = self.topology.reads[node_id]
+            reads, results = self.topology.reads[node_id], [t for t in self.nodes[node_id].outputs if t is not None]
             if not reached.isdisjoint(reads):
-                places.append(place)
-                results = [t for t in self.nodes[node_id].outputs if t is not None]
                 reached.update(results)
                 layered.update(results if self.is_layer[place] or not layered.isdisjoint(reads) else ())
-        return places if end in layered else []
+                bent.update(results if not self.is_linear(node_id) or not bent.isdisjoint(reads) else ())
+        return start if end in layered and end in bent else None
+
+    def is_linear(self, node_id: int) -> bool:
+        rule = self.structure.rules[node_id]
+        scales = len(self.data_of(node_id)) == 1 and (rule.layers == 1 or rule.traits.applies_scale)
+        is_plain = scales or rule.traits.adds or rule.family in ("movement", "communication")
+        return is_plain and "activation" not in self.nodes[node_id].attributes
 
     def sublayers(self) -> list[_Residual]:
         """The outermost residual connections, but for those that span a whole series of others."""
-        additions = [
-            n
-            for n in self.working
-            if self.structure.rules[n].traits.adds or "residual" in self.structure.rules[n].signature.operands[:2]
-        ]
+        rules = self.structure.rules
+        additions = [n for n in self.working if rules[n].traits.adds or "residual" in rules[n].signature.operands]
         found: list[_Residual] = []
         for residual in filter(None, map(self.residual, additions)):
-            inner = [other for other in found[-_MAX_PERIOD:] if other.last >= residual.first]
-            if len(inner) < 2 or all(other.first > residual.first and self.is_side_branch(other) for other in inner):
+            inner = [other for other in found[-2:] if other.last >= residual.first]
+            if len(inner) < 2:
                 del found[len(found) - len(inner) :]
                 found.append(residual._replace(first=min([residual.first, *(other.first for other in inner)])))
         return found
-
-    def is_side_branch(self, inner: _Residual) -> bool:
-        """An adapter beside a projection is a residual connection too, but has no activation of its own."""
-        families = [self.structure.rules[n].family for n in self.working[inner.first : inner.last]]
-        return "activation" not in families and "normalization" not in families
 
     def mixes(self, sublayer: _Residual) -> bool:
         rules = self.structure.rules

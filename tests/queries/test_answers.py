@@ -36,6 +36,8 @@ def test_definition_is_documented_and_its_example_runs(name, demo_store):
             samples = {"model": "resnet50", "device": "t4", "supported": ["Conv"], "measure": "flops"}
             samples |= {"tag": "demo", "variants": True, "ignore_folded": True}
             samples["pattern"] = ["Conv"] if name == "match_chains" else "conv"
+            samples |= {"runtime": None, "settings": None, "models": None, "x": "params", "y": "flops"}
+            samples["device"] = "rtx-4090" if name.startswith("predicted") else "t4"
             result = demo_store.query(name, **{key: samples.get(key, 3) for key in definition.arguments})
             assert result.columns == list(definition.columns)
 

@@ -31,11 +31,12 @@ def desk(tmp_path, demo_store, empty_database, monkeypatch):
     monkeypatch.delenv("GRAPHSTORE_DB", raising=False)
     # `explore` would open a browser, and run until Ctrl-C.
     monkeypatch.setattr("webbrowser.open", lambda address: True)
-    monkeypatch.setattr("graphstore.explorer.server.serve", lambda source, listener: None)
+    monkeypatch.setattr("graphstore.explorer.server.Server.run", lambda server, sockets: None)
     shutil.copy(demo_store.path, "graphstore.duckdb")
     shutil.copy(empty_database, "laptop.duckdb")
     shutil.copytree(EXAMPLES, "models")
     save(onnx_model("g (float[?, 3, ?, ?] image) => (y) { y = Relu(image) }"), tmp_path / "net.onnx")
+    (tmp_path / "results.csv").write_text(blocks(PAGES["latency.md"], "csv")[0])
     event = {"cat": "Node", "name": "node_linear_kernel_time", "ts": 0, "dur": 5}
     (tmp_path / "onnxruntime_profile.json").write_text(json.dumps([event]))
 
@@ -51,6 +52,10 @@ def run_commands(text):
 @pytest.mark.parametrize("name", cli.list_commands(None))
 def test_help_has_examples_that_run(name, desk):
     Store().tag("unet", add="vision")
+    if name == "measure":
+        pytest.importorskip("onnxruntime")
+    if name == "calibrate":
+        Store().measure_import("results.csv", device="pi5", runtime="litert")
     assert run_commands(cli.get_command(click.Context(cli), name).help.partition("\b")[2])
 
 

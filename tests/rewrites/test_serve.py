@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from graphstore import GraphstoreError
 from graphstore.formats import read_graph
 from graphstore.formats.source import LocalFile, ReadOptions
-from tests.support import EXAMPLES, onnx_model
+from tests.support import EXAMPLES, onnx_model, weight
 
 PAIR_MACS = 2 * 8 * (8 + 8)  # layers x heads x (key + value)
 
@@ -107,3 +107,36 @@ def test_a_trace_is_rewritten_as_the_built_in_graph_is(variant, llama, tmp_path,
         ours, built = variant(traced, dims=dims, **steps), variant(config, dims=dims, **steps)
         for total in ("macs", "kv_cache_bytes", "link_bytes"):
             assert getattr(ours, total) == getattr(built, total), (steps, total)
+
+
+def test_quantised_attention_is_causal_when_it_says_so(variant):
+    text = """g (uint8[1, 6, 32] x) => (float[] y) <float s = {0.1}> {
+        y = com.microsoft.QAttention<num_heads = 4, unidirectional = 1>(x, w, b, s, s) }"""
+    served = variant(text, weight("w", 32, 96, dtype=3), weight("b", 96), serving=True)
+    assert served.macs == 6 * 32 * 96 + 4 * 21 * (8 + 8)
+
+
+@pytest.mark.parametrize(("name", "heads", "kv_heads"), [("gpt2_dynamo", 12, 12), ("llama_gqa_legacy", 9, 3)])
+def test_written_out_attention_is_served(corpus, name, heads, kv_heads):
+    served = corpus(name, serving=True)
+    batch, seq = (served.analysis.shapes.binding.standard_dims[name] for name in ("batch", "seq"))
+    assert served.total("macs", op="Attention") == 4 * batch * heads * 128 * seq * (seq + 1) // 2
+    assert served.total("bytes_read", op="Attention") == 4 * batch * seq * (heads + 2 * kv_heads) * 64 * 4
+
+
+SPARSE = {
+    "model_type": "deepseek_v32", "num_hidden_layers": 1, "first_k_dense_replace": 1, "num_attention_heads": 4,
+    "num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64,
+    "v_head_dim": 64, "index_topk": 64, "index_n_heads": 64, "index_head_dim": 128,
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"},
+}  # fmt: skip
+
+
+def test_sparse_attention_reads_only_the_keys_that_it_chooses(variant, llama):
+    served = variant(llama | SPARSE, dims={"seq": 1, "past": 4095}, serving=True, fuse=True)
+    (cost,) = [cost for _, cost in served.rows if cost.op == "Attention"]
+    assert (cost.macs, cost.dtype) == (4 * (128 + 64 + 128) * 64 + 4 * 128 * (64 + 64), "bfloat16")
+    assert cost.bytes_read < 4 * 128 * 128 + 2 * 64 * (128 + 64) + 2048
+    prefill = variant(llama | SPARSE, dims={"seq": 8192}, serving=True, fuse=True)
+    assert prefill.peak_activation_bytes < 2**30
+    assert prefill.total("macs", op="SparseIndexer") == 8192 * 8193 // 2 * 64 * 129

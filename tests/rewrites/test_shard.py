@@ -1,5 +1,6 @@
 import pytest
 
+import graphstore
 from graphstore import ModelError
 from tests.support import EXAMPLES, weight
 
@@ -107,3 +108,86 @@ def test_a_size_that_does_not_divide(variant, llama, changes, ranks, words):
 def test_a_convolutional_network_is_not_split(variant):
     with pytest.raises(ModelError, match="does not apply"):
         variant(EXAMPLES / "resnet50.onnx", tensor_parallel=2)
+
+
+def test_an_odd_vocabulary_is_padded(variant, llama):
+    rank = variant(llama | {"vocab_size": 257}, dims=DIMS, tensor_parallel=2)
+    assert rank.total("macs", module="lm_head") == 10 * 64 * 320 // 2
+    assert rank.analysis.shapes.specs[rank.graph.outputs[0]].shape == (2, 5, 257)
+    assert "padded to 320" in rank.graph.assumptions[0]
+
+
+def test_a_norm_over_all_heads_gathers_them(variant, llama):
+    plain, normed = (variant(llama | {"model_type": kind}, dims=DIMS, tensor_parallel=2) for kind in ("llama", "olmo2"))
+    assert normed.link_bytes - plain.link_bytes == 2 * 10 * (64 + 16) * 2 // 2
+    assert 2 * normed.macs == normed.base["macs"]
+
+
+def test_a_collective_in_a_loop_counts_on_each_trip(variant):
+    text = """g (float[4, 8] x) => (float[4, 8] y) <int64 n = {5}> {
+        y = Loop<body = b (int64 i, bool c, float[4, 8] s) => (bool d, float[4, 8] t) {
+            d = Identity(c) m = MatMul(s, w) r = Relu(m) t = MatMul(r, v) }>(n, , x) }"""
+    rank = variant(text, weight("w", 8, 16), weight("v", 16, 8), tensor_parallel=2)
+    assert (rank.macs, rank.link_bytes) == (5 * 4 * 8 * 16, 5 * 4 * 8 * 4)
+
+
+DELTA = {"model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 2, "head_dim": 8}
+
+
+def test_a_head_is_never_cut_in_half(variant, llama):
+    config = llama | DELTA | {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    rank = variant(config, dims=DIMS, serving=True, tensor_parallel=4)
+    specs = zip(rank.graph.tensors, rank.analysis.shapes.specs)
+    assert [spec.shape[-1] for tensor, spec in specs if tensor.name.endswith("linear_attn.split:0")] == [16]
+    with pytest.raises(ModelError, match="4 heads, which 8 ranks"):
+        variant(config, dims=DIMS, tensor_parallel=8)
+
+
+@pytest.mark.parametrize(("experts", "is_cut"), [(None, True), (2, False)])
+def test_a_share_that_cuts_fp8_blocks_is_an_assumption(variant, llama, experts, is_cut):
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    sizes = {
+        "hidden_size": 256,
+        "head_dim": 128,
+        "num_experts": 8,
+        "moe_intermediate_size": 768,
+        "num_experts_per_tok": 2,
+    }
+    config = llama | {"model_type": "qwen3_moe", "quantization_config": scheme} | sizes
+    rank = variant(config, dims=DIMS, tensor_parallel=4, expert_parallel=experts)
+    assert any("share of 192 cuts" in text for text in rank.graph.assumptions) == is_cut
+
+
+@pytest.mark.parametrize(("ranks", "experts"), [(4, 4), (4, 2), (None, 4)])
+def test_expert_parallelism(variant, llama, ranks, experts):
+    config = llama | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    rank = variant(config, dims=DIMS, tensor_parallel=ranks, expert_parallel=experts)
+    stacks = [t.declared_shape for t in rank.graph.tensors if t.name.endswith("0.mlp.experts.down_proj")]
+    assert stacks == [(8 // experts, 64, 128 * experts // 4)]
+    # Alone, a rank's experts also take the other ranks' tokens.
+    assert rank.total("macs", op="MoE") == 2 * 10 * 2 * 3 * 64 * 128 // (ranks or 1)
+    if ranks:
+        assert rank.link_bytes == variant(config, dims=DIMS, tensor_parallel=ranks).link_bytes
+
+
+def test_a_served_stage_has_its_own_layers_and_their_cache(variant, llama):
+    stage = variant(llama | {"num_hidden_layers": 6}, dims=DIMS, serving=True, pipeline_parallel=3)
+    assert 3 * stage.kv_cache_bytes == stage.base["kv_cache_bytes"]
+    layers = (stage.base["params"] - 2 * 256 * 64 - 64) // 3
+    assert stage.params - layers in (256 * 64, 256 * 64 + 64)
+
+
+def test_an_operator_of_the_users_own_stays_whole(variant):
+    @graphstore.shape_rule("Mix", domain="custom")
+    def mixed_shape(op):
+        return [(op.input(0).dtype, op.input(0).shape)]
+
+    @graphstore.cost_rule("Mix", domain="custom", family="matmul", layers=2, weights=[1, 2])
+    def mixed_cost(op):
+        return graphstore.Cost(macs=op.input(0).shape[0] * (op.input(1).elements + op.input(2).elements))
+
+    text = (
+        "g (float[4, 8] x) => (float[4, 8] y) { c = custom.Mix(x, a, b) m = MatMul(c, w) r = Relu(m) y = MatMul(r, v) }"
+    )
+    weights = weight("a", 8, 2), weight("b", 2, 8), weight("w", 8, 16), weight("v", 16, 8)
+    assert variant(text, *weights, tensor_parallel=2).macs == 4 * 32 + 4 * 8 * 16
