@@ -107,7 +107,8 @@ def _paths(nodes: dict[str, Numbers], drawn: list[int]) -> list[Path]:
     has_phases = len(set(nodes["phase"])) > 1
     places = list(zip(nodes["phase"].tolist(), nodes["module"].tolist()))
     split = {
-        (phase, module): (phase or "",) * has_phases + tuple(module.split(".", _MAX_LEVELS) if module else ())
+        (phase, module): ((phase or "",) if has_phases else ())
+        + tuple(module.split(".", _MAX_LEVELS) if module else ())
         for phase, module in set(places)
     }
     paths = list(map(split.__getitem__, places))

@@ -126,7 +126,7 @@ def _kernel(op: Op, cost: NodeCost, count: int, has_params: bool, takes_mask: bo
         count * (read + written),
         count * result_bytes if has_bias else 0,
         -width % _TILE / width if width else 0,
-        bool(depth and (width % _ALIGNMENT or depth % _ALIGNMENT)),
+        bool(width and depth and (width % _ALIGNMENT or depth % _ALIGNMENT)),
     )
 
 

@@ -230,7 +230,7 @@ def dot_text(picture: Picture) -> str:
     ]
     shapes = {"input": ", shape=oval", "output": ", shape=oval", "module": ', shape=box3d, style="filled"'}
     for box in picture.boxes:
-        style = shapes.get(box.kind, "") + marked * box.is_critical
+        style = shapes.get(box.kind, "") + (marked if box.is_critical else "")
         lines.append(f'  {box.key} [label={_quoted(*box.lines)}, fillcolor="{box.fill}"{style}];')
     for arrow in picture.arrows:
         style = f"{marked}, weight=40" if arrow.is_critical else ""  # the weight keeps it straight

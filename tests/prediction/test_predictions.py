@@ -127,6 +127,6 @@ def test_a_choice_takes_measurements_first_and_says_which_is_which(calibrated, s
 def test_fits_is_left_open_where_a_larger_footprint_has_run(forest):
     # oak holds two activations of 512 floats for each of the batch, and the card has 24 GiB.
     predictions = [
-        forest.predict("oak", device="rtx-4090", runtime="torch", dims={"batch": 2**n}) for n in (22, 23, 30)
+        forest.predict("oak", device="rtx-4090", runtime="torch", dims={"batch": int(n)}) for n in (5e6, 6.5e6, 1e9)
     ]
     assert [result.to_dicts()[0]["fits"] for result in predictions] == [True, None, False]
