@@ -9,7 +9,10 @@ import click
 
 from graphstore.cli import cli
 from graphstore.db.library import describe_schema, public_definitions, signature
+from graphstore.formats.coreml import operators as coreml
+from graphstore.formats.openvino import operators as openvino
 from graphstore.formats.pt2.operators import TRANSLATIONS
+from graphstore.formats.stablehlo import operators as stablehlo
 from graphstore.ir.dtypes import DTYPES, SPELLINGS
 from graphstore.ops.registry import RULES
 
@@ -103,6 +106,8 @@ def vocabulary() -> str:
     labels = {name.rpartition("::")[2] for name in RULES} | {f"aten.{name}" for name in TRANSLATIONS}
     labels |= {label for rule in RULES.values() for label in (rule.op, rule.family)} | {"unknown", "custom"}
     labels |= {name for name in RULES if "::" in name and not name.startswith("graphstore::")}
+    for domain, reader in (("coreml", coreml), ("openvino", openvino), ("stablehlo", stablehlo)):
+        labels |= {spelling for name in reader.OPERATOR_NAMES for spelling in (name, f"{domain}::{name}")}
     spellings = {name: name for name in DTYPES} | SPELLINGS
     macros = {
         "_known_labels() AS [": (map(repr, sorted(labels)), "]"),

@@ -260,7 +260,7 @@ class _Backward:
             return tensor_id
         if reader in self.blocks or producer in self.blocks:
             return self.again[tensor_id] if self.blocks.get(producer) is self.blocks.get(reader) else tensor_id
-        if tensor_id not in self.again and self.is_fused and self.is_cheap(tensor_id):
+        if tensor_id not in self.again and self.is_fused and tensor_id in self.cheap:
             for operand in self.draft.topology.reads[producer]:
                 self.at_hand(operand, reader)
             self.repeat(producer, self.again)
@@ -281,26 +281,32 @@ class _Backward:
                     )
         return savers
 
-    def is_cheap(self, tensor_id: int, steps: int = _MAX_RECOMPUTED_STEPS) -> bool:
-        """Whether it follows from what is saved anyway, or from less, by element-wise work or by gathering."""
-        draft, producer = self.draft, self.draft.producer(tensor_id)
-        if producer is None or draft.is_folded[producer] or not steps or producer in self.blocks:
-            return False
-        rule, reads = draft.rule(producer), draft.topology.reads[producer]
-        if draft.nodes[producer].costed_as == ALL_GATHER:
+    @cached_property
+    def cheap(self) -> dict[int, int]:
+        """The tensors that follow from what is saved anyway, or from less, each with the steps that it takes."""
+        draft, cheap = self.draft, dict[int, int]()
+        for node_id in self.forward:
+            reads, results = draft.topology.reads[node_id], draft.results(node_id)
+            if draft.is_folded[node_id] or node_id in self.blocks or len(results) != 1 or not reads:
+                continue
+            steps = 1 + max(cheap.get(t, 0) for t in reads)
+            if steps <= _MAX_RECOMPUTED_STEPS and self.is_cheap(node_id, results[0], cheap):
+                cheap[results[0]] = steps
+        return cheap
+
+    def is_cheap(self, node_id: int, result: int, cheap: dict[int, int]) -> bool:
+        """Element-wise work is, and so is gathering the positions that the ranks hold."""
+        draft, rule, reads = self.draft, self.draft.rule(node_id), self.draft.topology.reads[node_id]
+        if draft.nodes[node_id].costed_as == ALL_GATHER:
             return True
-        if draft.is_view(producer):
-            return self.is_cheap(reads[0], steps - 1)
+        if draft.is_view(node_id):
+            return reads[0] in cheap
         # A contraction reads its operands from memory.
-        if (
-            draft.kind(producer) != "map"
-            or not rule.traits.is_pure
-            or any(draft.rule(n).layers for n in self.savers.get(tensor_id, ()))
-        ):
+        is_operand = any(draft.rule(n).layers for n in self.savers.get(result, ()))
+        if draft.kind(node_id) != "map" or not rule.traits.is_pure or is_operand:
             return False
-        if rule.traits.is_cast and (draft.specs[reads[0]].bytes or 0) < (draft.specs[tensor_id].bytes or 0):
-            return True
-        return all(draft.is_fixed(t) or t in self.savers or self.is_cheap(t, steps - 1) for t in reads)
+        widens = rule.traits.is_cast and (draft.specs[reads[0]].bytes or 0) < (draft.specs[result].bytes or 0)
+        return widens or all(draft.is_fixed(t) or t in self.savers or t in cheap for t in reads)
 
 
 def _sized(describe: Callable[..., Sequence[Spec]] | None, *arguments: object) -> Sequence[Spec]:

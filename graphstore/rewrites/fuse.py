@@ -20,7 +20,7 @@ from graphstore.ir.graph import Graph
 from graphstore.ops.training import SAVE_NODE
 from graphstore.rewrites.draft import Draft
 
-# Between a softmax and its products, and within a written-out normalisation.
+# Of a mask, a written-out normalisation or an epilogue. A longer chain is joined pair by pair.
 _MAX_REGION_NODES = 64
 # From a normalisation's input to its first reduction: a cast and a square, say.
 _MAX_STEPS_TO_REDUCTION = 3
@@ -135,7 +135,7 @@ class _Fuser:
         heapify(waiting)
         taken: list[int] = []
         size, best = max((self.draft.specs[t].elements or 0 for t in unread or given), default=0), 0
-        while waiting:
+        while waiting and len(taken) < _MAX_REGION_NODES:
             _, node_id = heappop(waiting)
             if node_id in taken[-1:] or not self.is_alone(node_id) or not self.sources[node_id] <= inside:
                 continue
@@ -199,7 +199,7 @@ class _Fuser:
 
         def admits(node_id: int, taken: list[int]) -> bool:
             reductions = [self.kinds[member] for member in taken].count("reduction")
-            if self.kinds[node_id] not in kinds or len(taken) >= _MAX_REGION_NODES:
+            if self.kinds[node_id] not in kinds:
                 return False
             if self.kinds[node_id] == "reduction" and reductions == _MAX_REDUCTIONS:
                 return False

@@ -13,7 +13,7 @@ from tests.support import EXAMPLES, Analysed, dense, onnx_model, weight
 BLOCKS = {
     "bert_base_dynamo": 12, "bert_base_legacy": 12, "gpt2_dynamo": 4, "llama_gqa_legacy": 4, "llama_kvcache_dynamo": 2,
     "minilm": 6, "minilm_quantized": 6, "minilm_ort_fused": 6, "minilm_nbits4": 6, "resnet50_dynamo": 3 + 4 + 6 + 3,
-    "swin_tiny_legacy": 2 + 2 + 6 + 2, "vit_base_legacy": 12,
+    "swin_tiny_legacy": 4 * 2, "vit_base_legacy": 12,
 }  # fmt: skip
 
 

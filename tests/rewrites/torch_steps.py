@@ -1,6 +1,7 @@
 """Real PyTorch training steps, with the bytes that are live during them."""
 
 import weakref
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -16,7 +17,10 @@ CONFIGS = {
     "llama": DECODER | {"architectures": ["LlamaForCausalLM"]},
     "qwen3": DECODER | {"architectures": ["Qwen3ForCausalLM"]},
     "mixtral": DECODER | {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4, "num_experts_per_tok": 2},
-    "gpt2": {"architectures": ["GPT2LMHeadModel"], "n_embd": 128, "n_layer": 3, "n_head": 4, "vocab_size": 1000, "attn_pdrop": 0.0},
+    "gpt2": {
+        "architectures": ["GPT2LMHeadModel"], "n_embd": 128, "n_layer": 3, "n_head": 4, "vocab_size": 1000,
+        "attn_pdrop": 0.0,
+    },
     "bert": {
         "architectures": ["BertForMaskedLM"], "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 3,
         "num_attention_heads": 4, "vocab_size": 1000, "attention_probs_dropout_prob": 0.0,
@@ -69,3 +73,34 @@ def peak_of_step(model, **inputs):
     with LiveBytes([*model.parameters(), *model.buffers(), *inputs.values()]) as live:
         model(**inputs).loss.backward()
     return live.peak
+
+
+@contextmanager
+def fake_ranks(count):
+    """The first rank of a group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    try:
+        yield torch.distributed.init_device_mesh("cpu", (count,))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+class Collectives(TorchDispatchMode):
+    """Lists each collective with the bytes of its largest operand."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back as operators on the local tensors
+        result = function(*arguments, **named or {})
+        for op in ("AllReduce", "AllGather", "ReduceScatter"):
+            if "c10d" in function.namespace and op.lower() in function.name().replace("_", ""):
+                self.found.append(
+                    (op, max(t.nbytes for t in tree_leaves((arguments, result)) if isinstance(t, torch.Tensor)))
+                )
+        return result
