@@ -506,19 +506,22 @@ class Store:
         source: str | None = None,
         vector_flops_per_second: Mapping[str, float] | None = None,
         link_bytes_per_second: float | None = None,
+        cards_per_node: int | None = None,
+        network_bytes_per_second: float | None = None,
     ) -> None:
         """Adds or replaces hardware for roofline estimates.
 
         The peak, and the vector rate for element-wise work, are given for each dtype. A link's rate is one way.
+        So is the network's, which is one card's share of what joins nodes of `cards_per_node`.
         """
         from graphstore.db.devices import Device, set_device
 
         figures = Device(
-            peak_flops_per_second, memory_bytes_per_second, capacity_bytes, source,
-            vector_flops_per_second or {}, link_bytes_per_second,
+            device, peak_flops_per_second, memory_bytes_per_second, capacity_bytes, source,
+            vector_flops_per_second or {}, link_bytes_per_second, cards_per_node, network_bytes_per_second,
         )  # fmt: skip
         with self._database.writing() as connection:
-            set_device(connection, device, figures)
+            set_device(connection, figures)
 
     def remove_device(self, device: str) -> None:
         from graphstore.db.devices import remove_device

@@ -10,8 +10,8 @@ FROM devices WHERE devices.device = (
   WHERE lower(_known.device) = lower(text));
 
 -- The times of the kernels in the table named `_rows`; a node that is in none is one. A contraction needs the peak for
--- its own dtype. Other arithmetic runs on the vector units, in float32 if they lack its dtype; with no vector rate, it
--- takes a peak.
+-- its own dtype, but AMD's FP8 is the `fnuz` kind, and a device with no unit for a small float unpacks it to 16 bits.
+-- Other arithmetic runs on the vector units, in float32 if they lack its dtype; with no vector rate, it takes a peak.
 CREATE OR REPLACE MACRO _timed(_rows, _name) AS TABLE
 WITH
   _d AS MATERIALIZED (FROM _device(_name)),
@@ -19,7 +19,9 @@ WITH
     SELECT model_id, node_id, kernel_id, dtype, macs, flops, memory_bytes, link_bytes,
            if(flops = 0, 0, flops * 1e6 / coalesce(
              if(macs = 0, coalesce(vector_rates[dtype], vector_rates['float32']), NULL),
-             peaks[dtype], peaks[replace(dtype, 'uint', 'int')], if(macs = 0, lowest_peak, NULL))) AS compute_us
+             peaks[dtype], peaks[replace(dtype, 'uint', 'int')], peaks[regexp_replace(dtype, '(fn)?$', 'fnuz')],
+             if(dtype[:6] IN ('float8', 'float4'), coalesce(peaks['bfloat16'], peaks['float16']), NULL),
+             if(macs = 0, lowest_peak, NULL))) AS compute_us
     FROM query_table(_rows), _d WHERE NOT is_constant),
   _kernels AS (
     FROM _each WHERE kernel_id IS NULL

@@ -15,6 +15,8 @@ _HEADINGS = {
     "capacity_bytes": "memory",
     "vector_flops_per_second": "vector",
     "link_bytes_per_second": "link",
+    "cards_per_node": "node",
+    "network_bytes_per_second": "network",
 }
 
 
@@ -24,7 +26,9 @@ _HEADINGS = {
 @click.option("--bandwidth", metavar="BYTES", help="Memory bandwidth, a second.")
 @click.option("--vector", multiple=True, metavar="DTYPE=FLOPS", help="FLOP/s of element-wise work. Repeatable.")
 @click.option("--link-bandwidth", metavar="BYTES", help="Bandwidth to other devices, a second, in one direction.")
-@click.option("--capacity", metavar="BYTES", help="Size of its memory.")
+@click.option("--cards-per-node", type=click.IntRange(min=1), metavar="N", help="How many cards that link joins.")
+@click.option("--network-bandwidth", metavar="BYTES", help="One card's bandwidth to other nodes, in one direction.")
+@click.option("--capacity", metavar="BYTES", help="The memory that a program can allocate.")
 @click.option("--source", metavar="TEXT", help="Where the figures come from.")
 @click.option("--remove", is_flag=True, help="Remove the device instead.")
 @options.format_option
@@ -35,6 +39,8 @@ def device_command(
     bandwidth: str | None,
     vector: tuple[str, ...],
     link_bandwidth: str | None,
+    cards_per_node: int | None,
+    network_bandwidth: str | None,
     capacity: str | None,
     source: str | None,
     remove: bool,
@@ -48,7 +54,9 @@ def device_command(
       graphstore device my-npu --peak int8=40T --peak fp32=2T --bandwidth 100GB
     """
     store = open_store()
-    describes = peaks or bandwidth or vector or link_bandwidth or capacity or source
+    describes = (
+        peaks or bandwidth or vector or link_bandwidth or cards_per_node or network_bandwidth or capacity or source
+    )
     if (remove or describes) and (name is None or (remove and describes)):
         raise click.UsageError("Give a NAME, and either its figures or --remove.")
     if name is not None and remove:
@@ -65,6 +73,10 @@ def device_command(
             source=source,
             vector_flops_per_second=_rates(vector, "--vector"),
             link_bytes_per_second=_bandwidth(link_bandwidth, "--link-bandwidth") if link_bandwidth else None,
+            cards_per_node=cards_per_node,
+            network_bytes_per_second=_bandwidth(network_bandwidth, "--network-bandwidth")
+            if network_bandwidth
+            else None,
         )
     # _device raises for a name that is not there.
     chosen = "" if name is None else "SEMI JOIN _device($1) ON lower(device) = lower($1) AND bandwidth > 0"

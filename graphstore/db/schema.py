@@ -67,11 +67,13 @@ _table("devices", "Hardware for roofline estimates: one row for each device and 
     "dtype": (_TEXT, "The element type that the two rates of FLOPs are for."),
     "peak_flops_per_second": (_REAL, "Dense peak; a multiply-accumulate counts as 2."),
     "memory_bytes_per_second": (_REAL, "Peak memory bandwidth."),
-    "capacity_bytes": (_COUNT, "Size of its memory."),
+    "capacity_bytes": (_COUNT, "The memory that a program can allocate."),
     "source": (_TEXT, "Where the figures come from."),
     "is_shipped": (_FLAG, "It comes with graphstore, and a new release may refresh it."),
     "vector_flops_per_second": (_REAL, "Peak without the matrix units, for element-wise work. NULL if not known."),
     "link_bytes_per_second": (_REAL, "Bandwidth to the other devices of a group, in one direction."),
+    "cards_per_node": (_ID, "How many cards that link joins. NULL if it joins any number."),
+    "network_bytes_per_second": (_REAL, "One card's share of the bandwidth between nodes, in one direction."),
 })  # fmt: skip
 
 _table("_graphstore", "Private: marks the file as graphstore's, and says which SQL library it holds.", {

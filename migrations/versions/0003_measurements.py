@@ -12,6 +12,7 @@ _OPTIONAL_TOTALS = {"trainable_params": ("HUGEINT", "NULL"), "flash_bytes": ("HU
 
 # Table -> column -> its type, and its value in the rows that are there, which may call no function.
 NEW_COLUMNS = {
+    "devices": {"cards_per_node": ("INTEGER", "NULL"), "network_bytes_per_second": ("DOUBLE", "NULL")},
     "nodes": {"canonical_attributes": ("JSON", "NULL")},
     "_totals": _OPTIONAL_TOTALS,
     "sweeps": _OPTIONAL_TOTALS,

@@ -112,8 +112,12 @@ def test_roofline_takes_the_vector_rate_for_elementwise_work_and_adds_the_link(s
 
 def test_shipped_devices_have_their_sources_and_real_capacities(store):
     assert not store.sql("FROM devices WHERE source IS NULL OR vector_flops_per_second > peak_flops_per_second")
-    mebibytes = dict(store.sql("SELECT DISTINCT device, capacity_bytes / 2 ** 20 FROM devices").rows)
-    assert (mebibytes["a100-80gb"], mebibytes["h100-sxm"]) == (81_920, 81_559)
+    gibibytes = dict(store.sql("SELECT DISTINCT device, round(capacity_bytes / 2 ** 30, 2) FROM devices").rows)
+    assert (gibibytes["l40s"], gibibytes["rtx-4090"], gibibytes["h100-sxm"]) == (
+        44.42,
+        23.64,
+        79.22,
+    )  # as CUDA has them
 
 
 def test_own_device_replaces_a_shipped_one_until_removed(run, store):
