@@ -15,6 +15,7 @@ from graphstore.ir.dims import size_of
 from graphstore.ir.graph import Graph, Node, Tensor, attributes_of
 from graphstore.ir.spec import Spec, spec_of
 from graphstore.ops.attention import SKIPS_MASKED, UPDATES_CACHE
+from graphstore.ops.collectives import ALL_GATHER
 from graphstore.ops.evaluation import shared_op
 from graphstore.ops.experts import UNIFORM_ROUTING
 from graphstore.ops.registry import MALFORMED
@@ -55,6 +56,8 @@ def _upgraded(graph: Graph, deployments: Deployments) -> Graph:
             node = replace(node, opset=None)
             for tensor_id in (t for t in node.outputs if t is not None and t not in deployments):
                 tensors[tensor_id] = _declared(tensors[tensor_id], specs[tensor_id], specs[tensor_id])
+        if node.costed_as == ALL_GATHER and node.outputs[0] is not None:
+            node = _with(node, {"axis": len(specs[node.outputs[0]].shape or ()) - 1})
         nodes.append(_in_todays_words(node, shapes.binding.standard_dims))
     for node_id, node in enumerate(graph.nodes):
         if (result := node.attributes.get("graphstore_forward")) is not None:

@@ -235,6 +235,8 @@ class _Compiler:
         table, number, (least, most) = self.links, self.number, edge.hops
         near, far = ("_dst", "_src") if name == edge.source else ("_src", "_dst")
         anchor = quoted(edge.target if name == edge.source else edge.source)
+        if self.passes_batch_norm(edge):
+            table = _PAST_BATCH_NORM.format(links=self.links)
         if most > 1:
             table = f"(FROM _hops{number} WHERE _count >= {least})"
             passes = f" AND _path.{far} NOT IN (FROM _views)" if self.through_views else ""
@@ -252,6 +254,15 @@ class _Compiler:
         elif self.nodes_of(name) != "_nodes":
             conditions.append(f"{key} IN (SELECT _key FROM {self.nodes_of(name)})")
         return table, key, conditions
+
+    def passes_batch_norm(self, edge: Edge) -> bool:
+        """Whether an edge leads from a named operator to an activation, and the pattern does not look for the norm."""
+        source, target = (
+            [label for choice in self.pattern.labels[end] for label in choice] for end in (edge.source, edge.target)
+        )
+        if not source or any("norm" in label.lower() for label in source):
+            return False
+        return edge.hops == (1, 1) and not _FUSED_ACTIVATIONS.isdisjoint(target)
 
     def statement(self, where: str | None, count: bool) -> str:
         labels = self.pattern.labels
@@ -286,7 +297,12 @@ _ACTIVATIONS = """_activations AS MATERIALIZED (
 _ACTIVATION_EDGES = """{edges}
     UNION ALL SELECT -1 - _key, _key, 0 FROM _activations
     UNION ALL SELECT _key, _dst, _slot FROM ({edges}) JOIN _activations ON _src = -1 - _key"""
-
+# Converters fold a batch norm into the convolution before it, and torch's export does not. Both match alike.
+_PAST_BATCH_NORM = """(FROM {links} UNION ALL
+    SELECT _in._src, _out._dst, _out._slot FROM {links} _in JOIN {links} _out ON _out._src = _in._dst
+    WHERE _in._dst IN (SELECT _key FROM _nodes WHERE op = 'BatchNormalization')
+      AND _in._src IN (SELECT _key FROM _nodes WHERE op IN ('Conv', 'ConvTranspose'))
+      AND _out._dst IN (SELECT _key FROM _nodes WHERE family = 'activation'))"""
 
 # A node that several matches share counts once.
 _COUNTS = """SELECT model, matches, _covered.flops, _covered.flops / nullif(_whole.flops, 0) AS flops_share,

@@ -115,13 +115,14 @@ def _make_room(rules: dict[str, Any], kind: str, operator: str, replace: bool) -
     if built_in and not replace:
         raise GraphstoreError(f"{operator} already has a {kind} rule. To override it, pass replace=True")
     rules.pop(operator, None)
-    estimate.cache_clear()
-    axes_of.cache_clear()
-    canonical_attributes.cache_clear()
-    slot_traffic.cache_clear()
-    infer_node.cache_clear()
+    forget_results()
     _registrations.append(uuid4().hex)
     return built_in
+
+
+def forget_results() -> None:
+    for function in (estimate, slot_traffic, infer_node, axes_of, canonical_attributes):
+        function.cache_clear()
 
 
 @cache
