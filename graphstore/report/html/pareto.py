@@ -10,7 +10,7 @@ from graphstore.report.selection import Record
 
 _BEATEN = "#9aa3ad"
 _MAX_TABLE_ROWS = 200
-_MAX_LABELS = 20
+_MAX_LABELS = 8
 
 
 def front_blocks(front: Front) -> list[Block]:
