@@ -127,7 +127,7 @@ class Store:
         replace: bool = False,
     ) -> Outcome:
         """Traces a torch module with `torch.export` and stores it. It may be on the meta device."""
-        from graphstore.formats.pt2.live import graph_of_module
+        from graphstore.formats.torch_module import graph_of_module
 
         graph = graph_of_module(module, example_inputs, example_kwargs, dynamic_shapes)
         return self.add(graph, name=name, tags=tags, dims=dims, replace=replace)

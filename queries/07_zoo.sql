@@ -35,7 +35,8 @@ WITH
           FROM (SELECT unnest(_supported::VARCHAR[]) AS entry))),
   _strange AS (
     SELECT word, arg_max(label, (jaro_winkler_similarity(lower(label), lower(word)), label)) AS nearest
-    FROM _given, _labels() WHERE word NOT LIKE '%::*' AND NOT list_contains(_known_labels(), replace(word, 'ai.onnx::', ''))
+    FROM _given, _labels() WHERE word NOT LIKE '%::*'
+      AND NOT list_has_any(_known_labels(), [replace(word, 'ai.onnx::', ''), 'coreml::' || word])
     GROUP BY word HAVING NOT bool_or(label = word)),
   _asked AS MATERIALIZED (
     SELECT if(nearest IS NULL, word, error(

@@ -1,25 +1,41 @@
 """Shapes through `If`, `Loop`, `Scan` and their kin, and how often each node of a body runs."""
 
 import operator
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from graphstore.analysis.bind import Binder
+from graphstore.analysis.findings import Findings
+from graphstore.analysis.open_sizes import OpenSizes
 from graphstore.analysis.results import Cause, Runs
+from graphstore.ir.graph import Graph
 from graphstore.ir.spec import UNKNOWN, Spec, common_spec, sequence_of, spec_of, spec_with_value
+from graphstore.ir.topology import Topology
 from graphstore.limits import MAX_LOOP_STEPS, MAX_RANK
 from graphstore.ops.evaluation import estimate
 from graphstore.ops.registry import Op, UnknownError
 from graphstore.ops.training import REPEAT_NODE
 
-if TYPE_CHECKING:
-    from graphstore.analysis.shapes import Walk
-
 _TRUE = spec_with_value(np.array(True))
 _ANY_ITERATION = spec_of("int64", ())
+
+
+class BodyWalk(Findings, ABC):
+    """A walk that can enter a node's bodies."""
+
+    def __init__(self, graph: Graph, topology: Topology, binder: Binder) -> None:
+        super().__init__(graph, topology, binder)
+        self.open_sizes = OpenSizes(self)
+        self.body_steps = 0
+
+    @abstractmethod
+    def run_body(self, node_id: int, branch: str, arguments: Sequence[Spec], cause: Cause) -> tuple[list[Spec], Runs]:
+        """One pass through a body. `cause` is for an argument that the loop itself leaves unknown."""
 
 
 class Outcome(NamedTuple):
@@ -29,7 +45,7 @@ class Outcome(NamedTuple):
     cause: Cause
 
 
-def infer_bodies(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def infer_bodies(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     # Even a loop that is not followed takes a few passes, and nesting multiplies them.
     if walk.body_steps > 2 * MAX_LOOP_STEPS + 16 * len(walk.ops):
         label = walk.graph.nodes[node_id].label
@@ -40,7 +56,7 @@ def infer_bodies(walk: "Walk", node_id: int, op: Op) -> Outcome:
         return _opaque(walk, node_id, op)
 
 
-def _opaque(walk: "Walk", node_id: int, op: Op, cause: Cause | None = None) -> Outcome:
+def _opaque(walk: BodyWalk, node_id: int, op: Op, cause: Cause | None = None) -> Outcome:
     node = walk.graph.nodes[node_id]
     cause = cause or walk.cause_among(node.inputs) or Cause(f"how often {node.label} runs its body is not known")
     runs: Runs = {}
@@ -83,7 +99,7 @@ def _stacked(spec: Spec, count: int | None, axis: int = 0) -> Spec:
     return spec_of(spec.dtype, tuple(shape))
 
 
-def _branch(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _branch(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     node = walk.graph.nodes[node_id]
     name = walk.open_sizes.name(node_id, "branch")
     condition = _scalar(op.inputs[0])
@@ -109,7 +125,7 @@ def _branch(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome(then if condition else otherwise, runs, cause)
 
 
-def _fails(walk: "Walk", runs: Runs) -> bool:
+def _fails(walk: BodyWalk, runs: Runs) -> bool:
     return any(runs.get(node_id) for node_id in walk.failures)
 
 
@@ -126,7 +142,7 @@ def _work(runs: Runs) -> Counter[object]:
     return work
 
 
-def _loop(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _loop(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     """One pass stands for all if every trip is alike. Otherwise the trips are followed one by one."""
     node = walk.graph.nodes[node_id]
     name = walk.open_sizes.name(node_id, "trips")
@@ -172,7 +188,7 @@ def _loop(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome([*(carried if trips == 0 else state), *scans], runs, cause if trips is None else varying)
 
 
-def _repeat(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _repeat(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     """Its results are those of the last trip."""
     cause = Cause(f"{walk.graph.nodes[node_id].label} has a body of unknown size")
     results, runs = walk.run_body(node_id, "body", [], cause)
@@ -187,7 +203,7 @@ def _is_sized(counts: dict[Op, int] | str) -> bool:
     return not isinstance(counts, str) and all(s.elements is not None for op in counts for s in op.outputs if s)
 
 
-def _follow_trips(walk: "Walk", node_id: int, op: Op, limit: int | None, cause: Cause) -> Outcome | None:
+def _follow_trips(walk: BodyWalk, node_id: int, op: Op, limit: int | None, cause: Cause) -> Outcome | None:
     """None if the condition comes to depend on the data, or the steps run out."""
     state = [spec or UNKNOWN for spec in op.inputs[2:]]
     total: Runs = {}
@@ -214,7 +230,7 @@ def _follow_trips(walk: "Walk", node_id: int, op: Op, limit: int | None, cause: 
     return Outcome([*state, *(_stacked(spec, trips) for spec in scans)], total, cause)
 
 
-def _while(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _while(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     """A loop whose condition is a body of its own, which runs once more than the other."""
     node, name = walk.graph.nodes[node_id], walk.open_sizes.name(node_id, "trips")
     (test,) = (node.bodies or {}).keys() - {"body"}
@@ -246,7 +262,7 @@ def _while(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome(state, _repeated(runs | walk.run_body(node_id, test, state, cause)[1], cause.text), cause)
 
 
-def _scan(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _scan(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     node = walk.graph.nodes[node_id]
     # Opset 8 takes sequence lengths first, and scans each row of a leading batch axis.
     batched = node.opset == 8
@@ -267,7 +283,7 @@ def _scan(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome([_stacked(spec, batch) for spec in results] if batched else results, runs, cause)
 
 
-def _sequence_map(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _sequence_map(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     inputs = [spec or UNKNOWN for spec in op.inputs]
     if not inputs[0].items:
         raise UnknownError
@@ -282,7 +298,7 @@ def _sequence_map(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome([sequence_of(column[0].dtype, column) for column in zip(*rows)], total, cause)
 
 
-def _flex_attention(walk: "Walk", node_id: int, op: Op) -> Outcome:
+def _flex_attention(walk: BodyWalk, node_id: int, op: Op) -> Outcome:
     node = walk.graph.nodes[node_id]
     rows = op.input(0).axes[:3]
     cause = walk.cause_among(node.inputs) or Cause(f"the scores of {node.label} have no known shape")
@@ -293,7 +309,7 @@ def _flex_attention(walk: "Walk", node_id: int, op: Op) -> Outcome:
     return Outcome([spec_of(op.input(0).dtype, (*rows, op.input(2).axes[3]))], runs, cause)
 
 
-_HANDLERS: dict[str, Callable[["Walk", int, Op], Outcome]] = {
+_HANDLERS: dict[str, Callable[[BodyWalk, int, Op], Outcome]] = {
     "If": _branch,
     REPEAT_NODE: _repeat,
     "Loop": _loop,

@@ -7,15 +7,13 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from graphstore.analysis.findings import Findings
 from graphstore.analysis.results import Cause
 from graphstore.ir.spec import spec_of
 from graphstore.ops.evaluation import MALFORMED
 from graphstore.ops.registry import Op, UnknownError, traits_of
-
-if TYPE_CHECKING:
-    from graphstore.analysis.shapes import Walk
 
 _MAX_TENSORS_TRACED = 64
 
@@ -30,7 +28,7 @@ class _Selection(NamedTuple):
 
 
 class OpenSizes:
-    def __init__(self, walk: "Walk") -> None:
+    def __init__(self, walk: Findings) -> None:
         self._walk = walk
         self._selections: dict[int, _Selection] = {}
 

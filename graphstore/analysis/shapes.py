@@ -5,9 +5,8 @@ from functools import cache
 from itertools import filterfalse
 
 from graphstore.analysis.bind import Binder
-from graphstore.analysis.control_flow import infer_bodies
+from graphstore.analysis.control_flow import BodyWalk, infer_bodies
 from graphstore.analysis.declarations import Declarations, stored_spec
-from graphstore.analysis.open_sizes import OpenSizes
 from graphstore.analysis.positions import overruns
 from graphstore.analysis.results import Cause, Runs, Shapes, Sizes
 from graphstore.analysis.structure import Structure
@@ -106,27 +105,15 @@ class _Start:
         self.open_nodes = list(filterfalse(self.ops.__contains__, top)) if self.ops else top
 
 
-class Walk:
+class Walk(BodyWalk):
     def __init__(self, graph: Graph, structure: Structure, start: _Start, binder: Binder) -> None:
-        self.graph = graph
-        self.topology = structure.topology
-        self.binder = binder
-        self.specs: list[Spec] = [UNKNOWN] * len(graph.tensors)
-        self.ops: list[Op] = [None] * len(graph.nodes)  # type: ignore[list-item]
+        super().__init__(graph, structure.topology, binder)
         for tensor_id, spec in start.specs.items():
             self.specs[tensor_id] = spec
         for node_id, op in start.ops.items():
             self.ops[node_id] = op
         self._rules = structure.rules
-        self.causes: dict[int, Cause] = {}
-        # For small tensors whose value would be known but for the cause.
-        self.value_causes = dict(start.value_causes)
-        self.failures: dict[int, str] = {}
-        self.undecided: set[int] = set()
-        # What was chosen for a node, as a sentence.
-        self.assumed: dict[int, str] = {}
-        self.open_sizes = OpenSizes(self)
-        self.body_steps = 0
+        self.value_causes.update(start.value_causes)
         self.folded_bytes = 0
         self._large_values: set[Spec] = set()
         self._declared = Declarations(graph, binder.sizes, self.specs)
@@ -203,7 +190,6 @@ class Walk:
             self._assume_total_length(node_id, node, slot)
 
     def run_body(self, node_id: int, branch: str, arguments: Sequence[Spec], cause: Cause) -> tuple[list[Spec], Runs]:
-        """One pass through a body. `cause` is for an argument that the loop itself leaves unknown."""
         body = (self.graph.nodes[node_id].bodies or {})[branch]
         members = self.topology.scopes.get((node_id, branch), [])
         self.body_steps += len(members) + 1
@@ -214,14 +200,6 @@ class Walk:
         runs = self.visit(members)
         runs |= {member: {self.ops[member]: 1} for member in members}
         return [self.specs[tensor_id] for tensor_id in body.outputs], runs
-
-    def cause_among(self, tensor_ids: Sequence[int | None]) -> Cause | None:
-        """The first cause of a missing size or dtype, else of a missing value."""
-        present = [t for t in tensor_ids if t is not None]
-        specs = self.specs
-        unsized = (self.causes.get(t) for t in present if specs[t].elements is None or specs[t].dtype is None)
-        unvalued = (self.value_causes.get(t) for t in present if specs[t].known_value is None)
-        return next(filter(None, unsized), None) or next(filter(None, unvalued), None)
 
     def _visit_owner(self, node_id: int, node: Node, inputs: tuple[Spec | None, ...]) -> Runs:
         results, runs, cause = infer_bodies(self, node_id, Op(node.costed_as, node.attributes, inputs, ()))

@@ -7,8 +7,8 @@ from typing import get_args
 from graphstore.analysis.results import Analysis
 from graphstore.ir.dims import shape_text
 from graphstore.ir.graph import OUTPUT_DTYPES, Phase
-from graphstore.ops.axes import UNRELATED, Axes
-from graphstore.ops.registry import MismatchError, Op, UnknownError, traits_of
+from graphstore.ops.axes import UNRELATED
+from graphstore.ops.registry import Axes, MismatchError, Op, UnknownError, traits_of
 from graphstore.ops.signatures import axes_of
 
 

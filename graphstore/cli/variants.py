@@ -32,7 +32,7 @@ _DERIVED_COLUMNS = (
 @click.option("--tensor-parallel", type=_COUNT, metavar="N", help="One card's share when N split each layer.")
 @click.option("--expert-parallel", type=_COUNT, metavar="N", help="Spread the experts over N of those cards.")
 @click.option("--pipeline-parallel", type=_COUNT, metavar="N", help="Of N stages, the one that needs the most memory.")
-@click.option("--weights", metavar="DTYPE", help="Such as bf16, fp8, nvfp4, int8, int4, nf4, mxfp4 or q8_0.")
+@click.option("--weights", metavar="DTYPE", help="Such as bf16, fp8, nvfp4, int8, int4, nf4, mxfp4, q8_0 or q4_k_m.")
 @click.option("--group-size", type=_COUNT, metavar="N", help="Quantised weights that share one scale.")
 @click.option("--keep", multiple=True, metavar="PATTERN", help="Leave these weights as they are. Repeatable.")
 @click.option("--quantize", multiple=True, metavar="PATTERN", help="Quantise these too, such as lm_head. Repeatable.")

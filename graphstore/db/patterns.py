@@ -43,7 +43,7 @@ class Pattern:
 class _Parser:
     def __init__(self, text: str) -> None:
         self.text, self.pattern, self.place = text, Pattern(), 0
-        self.tokens = [(m.lastgroup, m[m.lastgroup or 0], m.start(m.lastgroup or 0)) for m in _TOKEN.finditer(text)]
+        self.tokens = [(kind, m[kind], m.start(kind)) for m in _TOKEN.finditer(text) if (kind := m.lastgroup)]
         self.tokens.append(("end", "", len(text.rstrip())))
         self.place = 1 if self.tokens[0][1].upper() == "MATCH" else 0
 

@@ -144,7 +144,7 @@ def _constant_text(value: Value) -> str:
         numbers = [str(number) for number in np.frombuffer(data, value.dtype or "uint8")]
     except (TypeError, ValueError):  # a type that numpy lacks
         numbers = [f"0x{byte:02x}" for byte in data]
-    text = ",".join(numbers[:_MAX_SHOWN_VALUES] + ["…"] * (len(numbers) > _MAX_SHOWN_VALUES))
+    text = ",".join(numbers[:_MAX_SHOWN_VALUES]) + (",…" if len(numbers) > _MAX_SHOWN_VALUES else "")
     return text if value.shape == () else f"[{text}]"
 
 

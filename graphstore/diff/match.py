@@ -216,7 +216,7 @@ def _best_pairs(old: _Traits, new: _Traits) -> list[tuple[int, int]]:
     rows, columns = old.shape[1], new.shape[1]
     points = np.zeros((rows, columns), np.int8)
     for old_trait, new_trait, worth in zip(old, new, _POINTS):
-        points += (old_trait[:, None] == new_trait) * np.int8(worth)
+        np.add(points, np.int8(worth), out=points, where=old_trait[:, None] == new_trait)
     best = np.zeros((rows + 1, columns + 1), np.int32)
     for row in range(rows):
         np.maximum.accumulate(np.maximum(best[row, 1:], best[row, :-1] + points[row]), out=best[row + 1, 1:])

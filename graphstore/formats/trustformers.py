@@ -229,6 +229,6 @@ def complete(graph: Graph, node: Node, name: str, dtype: str | None, claims_weig
         add_weight(None)
     if name == "embedding":
         node.inputs = node.inputs[::-1]
-    result = graph.tensors[node.outputs[0] or 0].declared_shape
+    result = None if node.outputs[0] is None else graph.tensors[node.outputs[0]].declared_shape
     if node.costed_as in _INFERABLE and (result is None or None in result) and any(s is not None for s in shapes):
         node.opset = _OPSET

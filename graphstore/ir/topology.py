@@ -68,8 +68,9 @@ def topology_of(graph: Graph) -> Topology:
     if depths is None or len(order) != len(graph.nodes):
         raise ModelError("not a valid graph: a node reads from, or belongs to, a body that does not hold it")
     if order and graph.nodes[0].kernel is not None:
+        kernels = [-1 if node.kernel is None else node.kernel for node in graph.nodes]
         for members in scopes.values():
-            members.sort(key=lambda node_id: graph.nodes[node_id].kernel or 0)
+            members.sort(key=kernels.__getitem__)
         order = _flatten(graph, scopes)
         if any(node.kernel is None for node in graph.nodes) or _depths(order, reads, producers) is None:
             raise invalid_graph(["its kernels do not hold every node in an order that can run"])

@@ -6,9 +6,10 @@ from math import prod
 
 from graphstore.ir.spec import Spec, spec_of
 from graphstore.ops.attention_axes import attention_attributes, attention_axes, heads_of, window_of
-from graphstore.ops.axes import Axes, numbered, rank_of
+from graphstore.ops.axes import numbered, rank_of
 from graphstore.ops.normalization import RMS_NORM_FLOPS, SOFTMAX_FLOPS
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Op,
     Operand,

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from graphstore.ops.axes import Axes, Layout, aligned, numbered, rank_of
-from graphstore.ops.registry import Described, Op, UnknownError, traits_of
+from graphstore.ops.axes import aligned, numbered, rank_of
+from graphstore.ops.registry import Axes, Described, Layout, Op, UnknownError, traits_of
 
 # The factor of an axis that holds the heads of every sequence of the batch, with nothing to say how many each has.
 BATCH_AND_HEADS = "batch_head"

@@ -4,32 +4,12 @@ An axis is a factor, such as `k`. It may be several, the outermost first, such a
 by side, such as `head*d+kv_head*d`. `_` is an axis that has no counterpart in the other operands.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from math import gcd
-from typing import NamedTuple
 
-from graphstore.ops.registry import Op, UnknownError
+from graphstore.ops.registry import Axes, Layout, Op, UnknownError
 
-Layout = Sequence[str]
 UNRELATED = "_"
-
-
-class Axes(NamedTuple):
-    # By slot. None is an operand whose axes mean nothing to the others, such as a list of sizes.
-    inputs: Sequence[Layout | None]
-    outputs: Sequence[Layout | None]
-    # The result is a sum over these factors.
-    summed: Sequence[str] = ()
-    # Each element of the result depends on all of these, as in a softmax.
-    whole: Sequence[str] = ()
-    # Along this factor one side holds pieces of the other.
-    pieces: str | None = None
-    # The size of each factor that shares an axis.
-    sizes: Mapping[str, int] = {}
-    # The attributes that repeat a factor's size, each with that factor.
-    counts: Mapping[str, str] = {}
-    # For an operator of several products: the slot of each weight, with the factor that its own product sums over.
-    depths: Mapping[int, str] | None = None
 
 
 def numbered(rank: int, prefix: str = "a") -> list[str]:

@@ -5,9 +5,7 @@ The last two inputs of each are its state and the history, an empty tensor whose
 
 from math import prod
 
-from graphstore.ops.axes import Axes
-from graphstore.ops.registry import sign
-from graphstore.ops.registry import Cost, Op, Output, rule, shapes, slots
+from graphstore.ops.registry import Axes, Cost, Op, Output, rule, shapes, sign, slots
 from graphstore.ops.training import FROM_INPUTS, forward_cost
 
 CHANNEL_SCAN = "graphstore::ChannelScan"

@@ -6,9 +6,10 @@ carry several tensors at once. Parts are padded to one size, so they may add up 
 
 from functools import partial
 
-from graphstore.ops.axes import Axes, numbered, rank_of, replaced
+from graphstore.ops.axes import numbered, rank_of, replaced
 from graphstore.ops.indexing import selected_rows
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
     Gradient,

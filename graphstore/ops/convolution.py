@@ -5,12 +5,14 @@ from functools import partial
 from math import prod
 
 from graphstore.ir.spec import Shape
-from graphstore.ops.axes import Axes, Layout, numbered, rank_of
+from graphstore.ops.axes import numbered, rank_of
 from graphstore.ops.matmul import extras
 from graphstore.ops.onnx_schema import channels_first, image_axis_names, in_layout, is_channels_last
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
+    Layout,
     MismatchError,
     Op,
     Output,
@@ -55,7 +57,7 @@ def quantized_conv(op: Op) -> Cost:
 
 @conv_rule("CausalConvWithState", *microsoft("CausalConvWithState"), slots=slots(weight=(1, 2), buffer=(3,)))
 def causal_conv(op: Op) -> Cost:
-    steps = op.has_input(2) + (op.attribute("activation", "none") != "none")
+    steps = op.count_inputs(2) + (0 if op.attribute("activation", "none") == "none" else 1)
     return _filtered(op, 1) + Cost(flops=steps * op.output().elements)
 
 
@@ -69,7 +71,7 @@ def conv_transpose(op: Op) -> Cost:
 def deformable_conv(op: Op) -> Cost:
     filters = op.input(1).shape
     samples = op.output().elements // filters[0] * op.input(0).shape[1] * prod(filters[2:])
-    return _filtered(op, 1) + extras(op, 3) + Cost(flops=samples * (BILINEAR_FLOPS + op.has_input(4)))
+    return _filtered(op, 1) + extras(op, 3) + Cost(flops=samples * (BILINEAR_FLOPS + op.count_inputs(4)))
 
 
 def conv_shape(op: Op, filters: Sequence[int | None], bias_slot: int | None = 2) -> Shape:

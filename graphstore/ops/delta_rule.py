@@ -6,8 +6,7 @@ empty tensor whose first axis counts the earlier positions.
 
 from math import prod
 
-from graphstore.ops.axes import Axes
-from graphstore.ops.registry import Cost, Op, rule, sign, slots
+from graphstore.ops.registry import Axes, Cost, Op, rule, sign, slots
 from graphstore.ops.training import FROM_INPUTS, PRODUCT, forward_cost
 
 SHORT_CONVOLUTION = "graphstore::ShortConvolution"

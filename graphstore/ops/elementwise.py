@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from graphstore.ir.spec import Spec, spec_of
-from graphstore.ops.training import FROM_INPUTS
 from graphstore.ir.graph import ELEMENTWISE_NODE
-from graphstore.ir.spec import Array
-from graphstore.ops.axes import Axes, numbered, pointwise, rank_of
+from graphstore.ir.spec import Array, Spec, spec_of
+from graphstore.ops.axes import numbered, pointwise, rank_of
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
     Fold,
@@ -29,7 +28,7 @@ from graphstore.ops.registry import (
     sign,
     slots,
 )
-from graphstore.ops.training import FROM_OTHER_FACTOR, FROM_OUTPUT, LINEAR
+from graphstore.ops.training import FROM_INPUTS, FROM_OTHER_FACTOR, FROM_OUTPUT, LINEAR
 
 _ARITHMETIC = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
@@ -68,13 +67,13 @@ def two_steps(op: Op) -> Cost:
 
 @rule("Sum", "Max", "Min", "Mean", family="elementwise")
 def variadic(op: Op) -> Cost:
-    steps = len(op.inputs) - 1 + (op.costed_as == "Mean")
+    steps = len(op.inputs) if op.costed_as == "Mean" else len(op.inputs) - 1
     return Cost(flops=steps * op.output().elements)
 
 
 @rule(*microsoft("BiasGelu", "FastGelu"), op="Gelu", family="activation", slots=slots(weight=(1,)))
 def bias_gelu(op: Op) -> Cost:
-    return Cost(flops=(1 + op.has_input(1)) * op.output().elements)
+    return Cost(flops=(1 + op.count_inputs(1)) * op.output().elements)
 
 
 @rule(*microsoft("BiasSplitGelu"), op="GeGLU", family="activation", slots=slots(weight=(1,)))
@@ -84,7 +83,7 @@ def bias_split_gelu(op: Op) -> Cost:
 
 @rule(*microsoft("BiasDropout"), op="Add", family="elementwise", slots=slots(weight=(1,)))
 def bias_dropout(op: Op) -> Cost:
-    return Cost(flops=(1 + op.has_input(2)) * op.output().elements)
+    return Cost(flops=(1 + op.count_inputs(2)) * op.output().elements)
 
 
 @shapes(*microsoft("BiasDropout"))
@@ -188,5 +187,7 @@ def _formula_steps(op: Op, count: int) -> list[Spec]:
     return [spec_of(op.output().dtype, (count, *op.output().axes))] if op.attribute("written_out", 0) else []
 
 
-_BY_FORMULA = FROM_INPUTS._replace(keeps=lambda op, slots: _formula_steps(op, 3), scratch=lambda op: _formula_steps(op, 1))
+_BY_FORMULA = FROM_INPUTS._replace(
+    keeps=lambda op, slots: _formula_steps(op, 3), scratch=lambda op: _formula_steps(op, 1)
+)
 mark("Gelu", gradient=FROM_INPUTS._replace(eager=_BY_FORMULA))

@@ -6,11 +6,13 @@ from functools import partial
 from math import prod
 
 from graphstore.ir.spec import Spec, spec_of
-from graphstore.ops.axes import Axes, Layout, numbered, rank_of
+from graphstore.ops.axes import numbered, rank_of
 from graphstore.ops.matmul import extras
 from graphstore.ops.normalization import SOFTMAX_FLOPS
 from graphstore.ops.registry import (
+    Axes,
     Cost,
+    Layout,
     Op,
     UnknownError,
     like_input,

@@ -26,4 +26,4 @@ def short_time_fourier(op: Op) -> Cost:
     *batch, _, frames = spectrum.shape if "complex" in (spectrum.dtype or "") else spectrum.shape[:-1]
     samples = prod(batch) * frames * length
     # The window, and for the inverse the sum of overlapping frames.
-    return _transform(samples, length) + Cost(flops=(op.has_input(1) + is_inverse) * samples)
+    return _transform(samples, length) + Cost(flops=(op.count_inputs(1) + (1 if is_inverse else 0)) * samples)

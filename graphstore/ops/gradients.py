@@ -23,7 +23,7 @@ def attention_gradient(op: Op) -> Cost:
     # The scores are not kept, so Q x K is done again before the gradients of the two products.
     query, key, value = (op.input(slot).shape for slot in (1, 2, 3))
     scores = prod(query[:-1]) * key[-2]
-    each = 2 + op.has_input(4) + SOFTMAX_FLOPS + _SOFTMAX_GRADIENT_FLOPS
+    each = 2 + op.count_inputs(4) + SOFTMAX_FLOPS + _SOFTMAX_GRADIENT_FLOPS
     return Cost(macs=scores * (3 * query[-1] + 2 * value[-1])) + Cost(flops=scores * each)
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from graphstore.ir.dtypes import bytes_for
 from graphstore.ir.spec import UNKNOWN, spec_with_value
 from graphstore.limits import MAX_FOLDED_ELEMENTS
-from graphstore.ops.axes import UNRELATED, Axes, axis_of, numbered, rank_of, replaced
+from graphstore.ops.axes import UNRELATED, axis_of, numbered, rank_of, replaced
 from graphstore.ops.onnx_schema import as_standard
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
     Fold,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 from graphstore.ir.spec import Spec, spec_of
-from graphstore.ops.axes import Axes, numbered, rank_of
+from graphstore.ops.axes import numbered, rank_of
 from graphstore.ops.normalization import SOFTMAX_FLOPS
-from graphstore.ops.registry import Cost, Gradient, Op, broadcast, rule, sign, slots
+from graphstore.ops.registry import Axes, Cost, Gradient, Op, broadcast, rule, sign, slots
 from graphstore.ops.training import saving
 
 # A difference, a power and a sum.

@@ -6,11 +6,13 @@ from math import prod
 
 from graphstore.ir.dtypes import DTYPE_OF_CODE
 from graphstore.ir.spec import Shape
-from graphstore.ops.axes import UNRELATED, Axes, Layout, aligned, numbered, rank_of
+from graphstore.ops.axes import UNRELATED, aligned, numbered, rank_of
 from graphstore.ops.onnx_schema import standard_shape
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
+    Layout,
     MismatchError,
     Op,
     Output,
@@ -98,7 +100,7 @@ def _fused_projections(op: Op, outputs: list[int]) -> Cost:
     """A skip add and an RMS norm, both optional, then packed projections that each may have a bias."""
     hidden = op.input(0)
     biases = sum(elements for elements, slot in zip(outputs, (5, 8, 11)) if op.has_input(slot))
-    norm = hidden.elements * (op.has_input(1) + 4 * op.has_input(2))
+    norm = hidden.elements * (op.count_inputs(1) + 4 * op.count_inputs(2))
     return Cost(macs=sum(outputs) * hidden.shape[-1]) + Cost(flops=biases + norm)
 
 

@@ -9,17 +9,7 @@ import numpy as np
 from graphstore.ir.graph import CONSTANT_NODE, INPUT_NODE
 from graphstore.ir.spec import UNKNOWN, spec_of, spec_with_value
 from graphstore.limits import MAX_DIMENSION
-from graphstore.ops.axes import (
-    UNRELATED,
-    Axes,
-    axis_of,
-    like_first,
-    numbered,
-    rank_of,
-    replaced,
-    reshaped,
-    same_where_equal,
-)
+from graphstore.ops.axes import UNRELATED, axis_of, like_first, numbered, rank_of, replaced, reshaped, same_where_equal
 from graphstore.ops.onnx_schema import (
     channels_first,
     image_axis_names,
@@ -28,6 +18,7 @@ from graphstore.ops.onnx_schema import (
     standard_shape,
 )
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
     Fold,

@@ -5,9 +5,10 @@ from functools import partial
 from math import prod
 
 from graphstore.ir.spec import Spec, spec_of
-from graphstore.ops.axes import UNRELATED, Axes, along, axis_of, numbered, rank_of
+from graphstore.ops.axes import UNRELATED, along, axis_of, numbered, rank_of
 from graphstore.ops.indexing import selected_rows
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
     Gradient,
@@ -47,7 +48,7 @@ def _per_element(op: Op, flops: int) -> Cost:
 @norm_rule(*microsoft("GroupNorm"), op="GroupNormalization", slots=_AFFINE)
 @norm_rule(*microsoft("SkipGroupNorm"), op="GroupNormalization", slots=slots(weight=(1, 2, 4)))
 def layer_normalization(op: Op) -> Cost:
-    fused = op.has_input(3) + op.has_input(4) + op.attribute("activation", 0)
+    fused = op.count_inputs(3, 4) + op.attribute("activation", 0)
     return _per_element(op, LAYER_NORM_FLOPS + fused)
 
 
@@ -63,12 +64,12 @@ def gated_rms_normalization(op: Op) -> Cost:
 
 @norm_rule(*microsoft("SkipLayerNormalization"), op="LayerNormalization", slots=slots(weight=(2, 3, 4)))
 def skip_layer_normalization(op: Op) -> Cost:
-    return _per_element(op, LAYER_NORM_FLOPS + 1 + op.has_input(4))
+    return _per_element(op, LAYER_NORM_FLOPS + 1 + op.count_inputs(4))
 
 
 @norm_rule(*microsoft("SkipSimplifiedLayerNormalization"), op="RMSNormalization", slots=slots(weight=(2, 3)))
 def skip_rms_normalization(op: Op) -> Cost:
-    return _per_element(op, RMS_NORM_FLOPS + 1 + op.has_input(3))
+    return _per_element(op, RMS_NORM_FLOPS + 1 + op.count_inputs(3))
 
 
 @rule(
@@ -79,7 +80,7 @@ def skip_rms_normalization(op: Op) -> Cost:
     reads=dict.fromkeys((2, 3, 4), selected_rows),
 )
 def embed_layer_normalization(op: Op) -> Cost:
-    return _per_element(op, LAYER_NORM_FLOPS + 1 + op.has_input(4))
+    return _per_element(op, LAYER_NORM_FLOPS + 1 + op.count_inputs(4))
 
 
 @norm_rule("BatchNormalization", slots=slots(weight=(1, 2), buffer=(3, 4)))

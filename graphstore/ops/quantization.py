@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from graphstore.ops.axes import Axes, axis_of, like_first, numbered, rank_of
-from graphstore.ops.registry import Cost, Op, Output, mark, microsoft, rule, shapes, sign, slots
+from graphstore.ops.axes import axis_of, like_first, numbered, rank_of
+from graphstore.ops.registry import Axes, Cost, Op, Output, mark, microsoft, rule, shapes, sign, slots
 
 conversion_rule = partial(rule, family="quantization", carries_weight=True)
 

@@ -6,8 +6,8 @@ from functools import partial
 from math import prod
 
 from graphstore.ir.spec import Spec, spec_of
-from graphstore.ops.axes import Axes
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Op,
     Output,
@@ -40,7 +40,7 @@ def recurrent(op: Op) -> Cost:
     hidden = op.attribute("hidden_size", None) or op.input(2).shape[-1]
     units = steps * batch * op.input(1).shape[0] * hidden
     # A gate has an activation and, with a bias, two adds.
-    other = units * (gates * (1 + 2 * op.has_input(3)) + update)
+    other = units * (gates * (1 + 2 * op.count_inputs(3)) + update)
     return Cost(macs=steps * batch * (op.input(1).elements + op.input(2).elements)) + Cost(flops=other)
 
 
@@ -95,7 +95,7 @@ def _through_time(op: Op, slots: Sequence[int]) -> Cost:
     matrices = [op.input(slot) for slot in (range(1, 1 + op.attribute("weight_count")) if is_separate else (1, 2))]
     matrices = [matrix for matrix in matrices if len(matrix.shape) > 1]
     inward = prod(op.input(0).shape[:-1]) * sum(matrix.elements for matrix in matrices[::2])
-    macs = (1 + weights) * forward.macs - (0 not in slots) * inward
+    macs = (2 if weights else 1) * forward.macs - (0 if 0 in slots else inward)
     return Cost(macs=macs) + Cost(flops=forward.flops - 2 * forward.macs)
 
 

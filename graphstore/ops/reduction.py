@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from graphstore.ir.spec import UNKNOWN, spec_of
-from graphstore.ops.axes import Axes, along, axis_of, rank_of, reduced_axes, reduction, same_where_equal, summation
+from graphstore.ops.axes import along, axis_of, rank_of, reduced_axes, reduction, same_where_equal, summation
 from graphstore.ops.normalization import SOFTMAX_FLOPS
 from graphstore.ops.onnx_schema import channels_first, image_axis_names, in_layout, infer_standard, windowed
 from graphstore.ops.registry import (
+    Axes,
     Cost,
     Described,
     Fold,
@@ -70,7 +71,7 @@ def pool(op: Op) -> Cost:
 @rule("NegativeLogLikelihoodLoss", family="loss", slots=slots(buffer=(2,)))
 def negative_log_likelihood(op: Op) -> Cost:
     # Each target's score is negated, weighted and summed.
-    steps = 1 + op.has_input(2) + (op.attribute("reduction", "mean") != "none")
+    steps = op.count_inputs(2) + (1 if op.attribute("reduction", "mean") == "none" else 2)
     return Cost(flops=steps * op.input(1).elements)
 
 

@@ -3,16 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from graphstore.errors import GraphstoreError
 from graphstore.ir.dims import shape_text
 from graphstore.ir.graph import IN_PLACE, VIEW, Attributes, Body, Node, Role, thawed
 from graphstore.ir.spec import UNKNOWN, Shape, Spec
 from graphstore.limits import MAX_RANK
-
-if TYPE_CHECKING:
-    from graphstore.ops.axes import Axes
 
 _T = TypeVar("_T")
 # What a rule raises on operands or attributes that its operator does not allow. Those may be of any type.
@@ -160,12 +157,35 @@ class Gradient(NamedTuple):
 Described = Iterable[tuple[str, Any]]
 
 
+Layout = Sequence[str]
+
+
+class Axes(NamedTuple):
+    """What each axis of the operands and results is, in the notation of ops/axes.py."""
+
+    # By slot. None is an operand whose axes mean nothing to the others, such as a list of sizes.
+    inputs: Sequence[Layout | None]
+    outputs: Sequence[Layout | None]
+    # The result is a sum over these factors.
+    summed: Sequence[str] = ()
+    # Each element of the result depends on all of these, as in a softmax.
+    whole: Sequence[str] = ()
+    # Along this factor one side holds pieces of the other.
+    pieces: str | None = None
+    # The size of each factor that shares an axis.
+    sizes: Mapping[str, int] = {}
+    # The attributes that repeat a factor's size, each with that factor.
+    counts: Mapping[str, str] = {}
+    # For an operator of several products: the slot of each weight, with the factor that its own product sums over.
+    depths: Mapping[int, str] | None = None
+
+
 class Signature(NamedTuple):
     """What an operator means, whatever its format."""
 
     # The name of each input slot.
     operands: tuple[str, ...] = ()
-    axes: Callable[[Op], "Axes"] | None = None
+    axes: Callable[[Op], Axes] | None = None
     attributes: Callable[[Op], Described] | None = None
 
 
@@ -316,7 +336,7 @@ def mark(*operators: str, **facts: Any) -> None:
 def sign(
     operators: str | Iterable[str],
     operands: str,
-    axes: Callable[[Op], "Axes"] | None = None,
+    axes: Callable[[Op], Axes] | None = None,
     attributes: Callable[[Op], Described] | None = None,
 ) -> None:
     """Gives operators their signature. A text lists names with spaces between them."""

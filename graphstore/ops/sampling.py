@@ -102,7 +102,7 @@ def dft(op: Op) -> Cost:
 def stft(op: Op) -> Cost:
     batch, frames = op.output().shape[:2]
     length = op.input(2).elements if op.has_input(2) else op.input(3).values[0]
-    return _fourier(batch * frames, length) + Cost(flops=op.has_input(2) * batch * frames * length)
+    return _fourier(batch * frames, length) + Cost(flops=op.count_inputs(2) * batch * frames * length)
 
 
 @rule("HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix", family="signal")

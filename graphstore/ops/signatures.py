@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from graphstore.ir.graph import NO_ATTRIBUTES, Attributes, attributes_of
-from graphstore.ops.axes import Axes, factors_in, pointwise
-from graphstore.ops.registry import MALFORMED, RULES, MismatchError, Op, UnknownError, traits_of
+from graphstore.ops.axes import factors_in, pointwise
+from graphstore.ops.registry import MALFORMED, RULES, Axes, MismatchError, Op, UnknownError, traits_of
 
 _POINTWISE_FAMILIES = ("elementwise", "activation")
 _UNUSABLE = (UnknownError, MismatchError, *MALFORMED)

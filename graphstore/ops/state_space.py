@@ -1,7 +1,6 @@
 """Mamba-2's scan, counted as transformers computes it."""
 
-from graphstore.ops.axes import Axes
-from graphstore.ops.registry import Cost, Op, Output, rule, shapes, sign, slots
+from graphstore.ops.registry import Axes, Cost, Op, Output, rule, shapes, sign, slots
 from graphstore.ops.training import FROM_INPUTS, forward_cost
 
 SELECTIVE_SCAN = "graphstore::SelectiveScan"

@@ -10,13 +10,14 @@ import numpy as np
 from graphstore.ir.graph import ELEMENTWISE_NODE, OUTPUT_DTYPES
 from graphstore.ir.spec import Spec, spec_with_value
 from graphstore.ops import tflite_shapes as shape
-from graphstore.ops.axes import Axes, numbered, rank_of
+from graphstore.ops.axes import numbered, rank_of
 from graphstore.ops.convolution import conv_signature
 from graphstore.ops.matmul import extras, product_attributes, product_axes
 from graphstore.ops.onnx_schema import image_axis_names
 from graphstore.ops.registry import (
     RULES,
     SHAPE_RULES,
+    Axes,
     Cost,
     Fold,
     Op,

@@ -18,7 +18,7 @@ def _bagged_rows(op: Op, slot: int) -> int:
 @rule("graphstore::EmbeddingBag", family="embedding", slots=slots(weight=(0,)), reads={0: _bagged_rows}, is_lookup=True)
 def embedding_bag(op: Op) -> Cost:
     # Each row is folded into its bag, after any weight of its own.
-    return Cost(flops=(1 + op.has_input(3)) * op.input(1).elements * op.input(0).shape[-1])
+    return Cost(flops=(1 + op.count_inputs(3)) * op.input(1).elements * op.input(0).shape[-1])
 
 
 @rule("graphstore::SearchSorted", family="reduction")

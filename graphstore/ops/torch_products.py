@@ -2,11 +2,11 @@
 
 from fractions import Fraction
 
-from graphstore.ops.axes import Axes, numbered, rank_of
+from graphstore.ops.axes import numbered, rank_of
 from graphstore.ops.experts import UNIFORM_ROUTING, bytes_reached, grouped_axes, held_share
 from graphstore.ops.indexing import selected_rows
 from graphstore.ops.matmul import extras, matmul, product_rule
-from graphstore.ops.registry import Cost, Op, free, mark, rule, sign, slots
+from graphstore.ops.registry import Axes, Cost, Op, free, mark, rule, sign, slots
 from graphstore.ops.training import PRODUCT
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from graphstore.ir.graph import Attributes, attributes_of
 from graphstore.ir.spec import Spec, spec_of, spec_with_value
-from graphstore.ops.axes import Axes
 from graphstore.ops.registry import (
     OUTPUT,
+    Axes,
     Cost,
     Gradient,
     MismatchError,

@@ -53,7 +53,8 @@ def pooled(op: Op, window: Window) -> int | None:
     if op.attribute("ceil_mode", 0):
         count = -(-room // stride) + 1
         # A last window that would begin in the padding is dropped.
-        count -= (count - 1) * stride >= size + before
+        if (count - 1) * stride >= size + before:
+            count -= 1
     else:
         count = (room // stride if room >= 0 else -(-room // stride)) + 1
     if count < 0:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.pipeline.recost import deriver_of
 from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
 from graphstore.analysis.verify import defects
@@ -18,11 +17,10 @@ from graphstore.db.connection import Database
 from graphstore.db.rows import StoredModel, rows_of
 from graphstore.db.writer import Entry, store_models
 from graphstore.errors import GraphstoreError, NotApplicableError, some_names
-from graphstore.formats.trace import retraced
 from graphstore.pipeline.outcomes import BatchError, Outcome, Progress, Status, raise_failures
-from graphstore.pipeline.recost import Done, run_on_models, tasks_on_models
+from graphstore.pipeline.recost import Done, deriver_of, run_on_models, tasks_on_models
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task
-from graphstore.rewrites import Deriver, Recipe
+from graphstore.rewrites import Recipe
 
 # A variant has its base's `ingested_at`. So one that a crash left behind is still found afterwards.
 _STALE = """source IS NULL AND model_id IN (

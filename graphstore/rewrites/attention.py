@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graphstore.analysis.attention import WrittenOut, attention_operators, written_out_attention
 from graphstore.ir.graph import Graph
 from graphstore.ops.aliases import VIEWS
-from graphstore.ops.axes import Layout
+from graphstore.ops.registry import Layout
 from graphstore.ops.signatures import axes_of, canonical_attributes
 from graphstore.rewrites.draft import Draft
 

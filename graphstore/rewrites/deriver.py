@@ -120,8 +120,7 @@ class Deriver:
         for number, alike in (distinct_stages(whole, recipe.stages) if recipe.stages > 1 else {0: 1}).items():
             preparation, terms = tuple(recipe.preparation(number)), []
             prepared = self._run(sizes, preparation).analysis
-            # A pattern with a number may name one block.
-            is_alike = recipe.fixes_sizes and not any(letter.isdigit() for letter in "".join(recipe.patterns))
+            is_alike = recipe.fixes_sizes and recipe.treats_blocks_alike
             for factor, dropped in prepared.structure.once(_shortenings, prepared) if is_alike else [(1, ())]:
                 steps = (*preparation, *([Step(None, shorten, (dropped,))] if dropped else []), *recipe.steps(number))
                 terms.append((factor, self._finished(recipe, sizes, self._run(sizes, steps), steps)))

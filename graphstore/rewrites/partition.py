@@ -85,7 +85,9 @@ class _Partitioner:
         blocks = (self.draft.tensors[tensor_id].metadata or {}).get("block_shape")
         size = self.draft.shape(tensor_id)[split.axis] or 0
         block = blocks[split.axis] if isinstance(blocks, list) and split.axis < len(blocks) else None
-        if isinstance(block, int) and block > 0 and size // split.part.copies % block:
+        # vLLM pads each rank's share of MXFP4 experts.
+        is_padded = self.draft.dtype(tensor_id) in ("mxfp4", "float4e2m1")
+        if isinstance(block, int) and block > 0 and size // split.part.copies % block and not is_padded:
             self.draft.assumptions.append(
                 f"A rank's share of {size // split.part.copies:,} cuts its weights' quantisation blocks of {block}. "
                 "vLLM refuses that, so they are taken as quantised again: use fewer ranks, or --expert-parallel."

@@ -54,13 +54,20 @@ def find_head(draft: Draft) -> Head | None:
                     return Head(node_id, tensors, is_matrix and _is_language(draft, output))
                 break
             data = {t for t in draft.topology.reads[node_id] if not draft.is_fixed(t) and draft.shape(t)}
-            keeps_classes = len(data) == 1 and draft.shape(min(data))[-1:] == draft.shape(output)[-1:]
-            if not keeps_classes or not (
-                draft.kind(node_id) in ("map", "softmax", "quantize") or draft.is_view(node_id)
-            ):
+            if len(data) != 1 or not _passes_scores_on(draft, node_id, min(data), tensors[0]):
                 break
             tensors.insert(0, data.pop())
     return None
+
+
+def _passes_scores_on(draft: Draft, node_id: int, operand: int, result: int) -> bool:
+    """Element by element, or by gathering the ranks' shares of a vocabulary and cutting its padding off."""
+    rule = draft.rule(node_id)
+    if rule.op == "AllGather" or (rule.op == "Slice" and draft.shape(operand)[:-1] == draft.shape(result)[:-1]):
+        producer = draft.producer(operand)
+        return rule.op == "AllGather" or (producer is not None and draft.rule(producer).op == "AllGather")
+    keeps_classes = draft.shape(operand)[-1:] == draft.shape(result)[-1:]
+    return keeps_classes and (draft.kind(node_id) in ("map", "softmax", "quantize") or draft.is_view(node_id))
 
 
 def _is_language(draft: Draft, logits: int) -> bool:
@@ -75,7 +82,14 @@ def _is_language(draft: Draft, logits: int) -> bool:
 def is_decoder(draft: Draft) -> bool:
     operators = attention_operators(draft.analysis.structure)
     is_causal = any(canonical_attributes(draft.ops[n]).get("is_causal") for n in operators)
-    return is_causal or bool(draft.cache) or any(_is_triangle(draft, n) for n in draft.analysis.structure.nodes_that(lambda rule: rule.traits.orders_positions))
+    return (
+        is_causal
+        or bool(draft.cache)
+        or any(
+            _is_triangle(draft, n)
+            for n in draft.analysis.structure.nodes_that(lambda rule: rule.traits.orders_positions)
+        )
+    )
 
 
 def _is_triangle(draft: Draft, node_id: int) -> bool:

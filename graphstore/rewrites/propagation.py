@@ -5,7 +5,8 @@ from fractions import Fraction
 from math import prod
 from typing import NamedTuple
 
-from graphstore.ops.axes import UNRELATED, Axes, Layout, factors_in
+from graphstore.ops.axes import UNRELATED, factors_in
+from graphstore.ops.registry import Axes, Layout
 from graphstore.ops.signatures import axes_of
 from graphstore.rewrites.draft import Draft
 

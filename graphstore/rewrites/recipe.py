@@ -15,6 +15,7 @@ from graphstore.rewrites.backward import add_backward
 from graphstore.rewrites.draft import is_quantized
 from graphstore.rewrites.forward import LOSSES, add_adapters, training_mode
 from graphstore.rewrites.fuse import fuse
+from graphstore.rewrites.mixes import MIXES, quantize_as_mix
 from graphstore.rewrites.retype import check_group_size, retype_activations, retype_cache, retype_weights
 from graphstore.rewrites.serve import serve
 from graphstore.rewrites.shard import shard, spread_experts
@@ -162,11 +163,16 @@ class Recipe:
         return self.serving or self.train or self.cards > 1
 
     @property
-    def patterns(self) -> tuple[str, ...]:
-        return self.keep + self.quantize + self.lora_targets + self.freeze
+    def treats_blocks_alike(self) -> bool:
+        """A pattern with a number may name one block."""
+        patterns = self.keep + self.quantize + self.lora_targets + self.freeze
+        return self.weights not in MIXES and not any(letter.isdigit() for letter in "".join(patterns))
 
     def preparation(self, stage: int) -> Iterator[Step]:
         """The steps that specialise the graph, give it its canonical form, and cut one stage out of it."""
+        # A mix goes by whole rows and by the layer's place in the whole model.
+        if self.weights in MIXES:
+            yield Step("--weights", quantize_as_mix, (self.weights, self.keep, self.quantize))
         if not self.fixes_sizes:
             return
         yield Step(None, inline_branches)
@@ -194,7 +200,7 @@ class Recipe:
             yield Step("--fuse", fuse)
 
     def _retyping(self) -> Iterator[Step]:
-        if self.weights:
+        if self.weights and self.weights not in MIXES:
             yield Step("--weights", retype_weights, (self.weights, self.group_size, self.keep, self.quantize))
         if self.activations:
             yield Step("--activations", retype_activations, (self.activations,))
@@ -241,6 +247,8 @@ def _cleaned(name: str, default: Any, value: Any) -> Any:
         if value not in _CHOICES[name] or isinstance(value, bool | float):
             raise GraphstoreError(f"{_flag(name)} must be {' or '.join(map(str, _CHOICES[name]))}, not {value!r}")
         return value
+    if name == "weights" and _name(name, value).lower() in MIXES:
+        return value.lower()
     dtype = parse_dtype(_name(name, value))
     kinds = ("float", "int") if name == "activations" else ("float", "int", "block")
     if DTYPES[dtype].kind not in kinds or dtype.startswith("complex"):

@@ -18,6 +18,8 @@ _DEFAULT_GROUP_SIZE, _NF4_GROUP_SIZE = 128, 64
 def check_group_size(weights: str | None, group_size: int | None) -> None:
     if group_size is None:
         return
+    if weights is not None and weights not in DTYPES:
+        raise GraphstoreError(f"{weights} has groups of its own. Drop --group-size")
     if weights is None or not is_quantized(weights):
         raise GraphstoreError("--group-size needs a quantised --weights type, such as int4")
     if DTYPES[weights].kind == "block":
@@ -41,7 +43,7 @@ def retype_weights(
     spared = _spared_products(draft) if is_quantized(dtype) else set()
     changed, left = list[int](), 0
     for tensor_id in (t for t in draft.weights if t not in kept and (t in asked or not is_done)):
-        weight = _Weight(draft, tensor_id)
+        weight = Weight(draft, tensor_id)
         if not weight.can_change:
             left += 1
         elif not is_quantized(dtype) or weight.is_matrix_of(spared, tensor_id in asked):
@@ -55,7 +57,7 @@ def retype_weights(
             f"--weights leaves {left:,} of its {len(draft.weights):,} weights as they are: "
             "the graph itself unpacks or scales them, or does not describe them."
         )
-    return _finish(draft, changed)
+    return finish_retyping(draft, changed)
 
 
 def _is_stored_as(stored: str | None, dtype: str) -> bool:
@@ -72,7 +74,7 @@ def _is_quantized_already(draft: Draft) -> bool:
     return "quantization" in draft.roles or any(is_quantized(draft.dtype(t) or "float32") for t in draft.weights)
 
 
-class _Weight:
+class Weight:
     def __init__(self, draft: Draft, tensor_id: int) -> None:
         self.draft, self.tensor_id = draft, tensor_id
         # The tensors that hold it in its stored type, and where it is used in the end.
@@ -105,27 +107,33 @@ class _Weight:
         has_float_data = any(is_float(draft.specs[t]) and draft.roles[t] != "weight" for t in operands)
         return has_float_data and not is_converted and all(draft.roles[t] != "quantization" for t in operands)
 
-    def _depth(self, node_id: int, slot: int) -> int:
+    def depth(self, node_id: int, slot: int) -> int:
         """How many of a contraction's weights go into one result; 0 if the slot holds no matrix or filter."""
         draft = self.draft
         shape = draft.shape(draft.nodes[node_id].inputs[slot])
         axes = summed_axes(draft.ops[node_id], slot) if draft.rule(node_id).layers and len(shape) > 1 else []
         return prod(shape[axis] or 0 for axis in axes) if axes else 0
 
+    @property
+    def row_length(self) -> int:
+        depths = (self.depth(*use) for use in self.uses)
+        return next(filter(None, depths), self.draft.shape(self.tensor_id)[-1] or 1)
+
     def is_matrix_of(self, spared: set[int], is_asked: bool) -> bool:
         """Whether a quantiser takes it. An embedding is left unless it is asked for, also where the head shares it."""
         if is_asked:
             return len(self.draft.shape(self.tensor_id)) > 1
-        return bool(self.uses) and all(n not in spared and self._depth(n, slot) for n, slot in self.uses)
+        return bool(self.uses) and all(n not in spared and self.depth(n, slot) for n, slot in self.uses)
 
     def retype(self, dtype: str, group_size: int | None) -> None:
         draft, size = self.draft, None
         if is_quantized(dtype):
-            depth = next(filter(None, (self._depth(*use) for use in self.uses)), draft.shape(self.tensor_id)[-1] or 1)
             # Scales have the type that the model computes in.
             types = (draft.dtype(t) for node_id, _ in self.uses for t in draft.results(node_id))
             scale_type = next((each for each in types if each and not is_quantized(each)), "float32")
-            size = _quantized_bytes(dtype, draft.specs[self.tensor_id].elements or 0, depth, group_size, scale_type)
+            size = _quantized_bytes(
+                dtype, draft.specs[self.tensor_id].elements or 0, self.row_length, group_size, scale_type
+            )
         if (producer := draft.producer(self.tensor_id)) is not None and draft.rule(producer).traits.is_fill:
             draft.store(self.tensor_id)
         for copy in self.copies:
@@ -134,7 +142,7 @@ class _Weight:
             draft.note(self.tensor_id, {"block_shape": None})
         for node_id, slot in self.uses:
             has_changed = _input_type(dtype) != draft.nodes[node_id].attributes.get(INPUT_DTYPE)
-            if has_changed and draft.rule(node_id).family != "attention" and self._depth(node_id, slot):
+            if has_changed and draft.rule(node_id).family != "attention" and self.depth(node_id, slot):
                 draft.annotate(node_id, {INPUT_DTYPE: _input_type(dtype)})
 
 
@@ -166,7 +174,7 @@ def retype_activations(draft: Draft, dtype: str) -> Graph:
         raise NotApplicableError("it has no float activations" + draft.advice_on_types())
     for tensor_id in tensor_ids:
         draft.retype(tensor_id, dtype)
-    return _finish(draft, tensor_ids)
+    return finish_retyping(draft, tensor_ids)
 
 
 def retype_cache(draft: Draft, dtype: str) -> Graph:
@@ -191,10 +199,10 @@ def retype_cache(draft: Draft, dtype: str) -> Graph:
     tensor_ids = {view for t in caches + sharing for view in draft.views_of(t)}
     for tensor_id in tensor_ids:
         draft.retype(tensor_id, dtype)
-    return _finish(draft, tensor_ids)
+    return finish_retyping(draft, tensor_ids)
 
 
-def _finish(draft: Draft, retyped: Iterable[int]) -> Graph:
+def finish_retyping(draft: Draft, retyped: Iterable[int]) -> Graph:
     """A node whose types are inferred now states those of its results, since its operands no longer tell."""
     changed = set(retyped)
     for node_id, node in enumerate(draft.nodes):

@@ -11,8 +11,9 @@ from graphstore.analysis.blocks import weight_dependent
 from graphstore.errors import ModelError, NotApplicableError
 from graphstore.ir.graph import Graph
 from graphstore.ops.attention_axes import BATCH_AND_HEADS
-from graphstore.ops.axes import Axes, factors_in
+from graphstore.ops.axes import factors_in
 from graphstore.ops.collectives import ALL_GATHER, REDUCE_SCATTER
+from graphstore.ops.registry import Axes
 from graphstore.ops.signatures import axes_of
 from graphstore.ops.training import FROM_INPUTS, LINEAR, gradient_of
 from graphstore.rewrites.draft import Draft, is_float

@@ -35,7 +35,8 @@ def write_gguf(path, tensors, architecture="llama", keys=None, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     sizes = {"embedding_length": HIDDEN, "block_count": 2, "feed_forward_length": INNER}
     for key, size in (sizes | {"attention.head_count": 4, "attention.head_count_kv": 2} | (keys or {})).items():
-        (writer.add_array if isinstance(size, list) else writer.add_uint32)(f"{architecture}.{key}", size)
+        add = {list: writer.add_array, float: writer.add_float32}.get(type(size), writer.add_uint32)
+        add(f"{architecture}.{key}", size)
     writer.add_token_list([f"t{number}" for number in range(VOCAB)])
     writer.add_token_scores([0.0] * VOCAB)
     for name, (shape, kind) in tensors.items():

@@ -10,8 +10,8 @@ transformers = pytest.importorskip("transformers", reason="needs transformers")
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from graphstore.formats import read_graph  # noqa: E402
-from graphstore.formats.pt2.live import graph_of_module  # noqa: E402
 from graphstore.formats.source import LocalFile, ReadOptions  # noqa: E402
+from graphstore.formats.torch_module import graph_of_module  # noqa: E402
 from tests.rewrites.torch_steps import CONFIGS, DECODER, Collectives, build, fake_ranks, peak_of_step  # noqa: E402
 from tests.support import Analysed  # noqa: E402
 

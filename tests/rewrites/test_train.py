@@ -118,7 +118,7 @@ def test_against_autograd(variant, name):
     pytest.importorskip("transformers", reason="needs transformers")
     from torch.utils.flop_counter import FlopCounterMode
 
-    from graphstore.formats.pt2.live import graph_of_module
+    from graphstore.formats.torch_module import graph_of_module
 
     module, x = torch_models()[name]()
     kept, own = {}, {t.untyped_storage().data_ptr() for t in (*module.parameters(), *module.buffers())}

@@ -133,7 +133,7 @@ def _note_padded_channels(graph: Graph) -> None:
     reorders = {t: node for node in graph.nodes if node.costed_as == f"{_BLOCKED}::ReorderInput" for t in node.outputs}
     for node in graph.nodes:
         if node.costed_as == f"{_BLOCKED}::Conv" and len(node.inputs) > 1 and node.inputs[0] in reorders:
-            filters = graph.tensors[node.inputs[1] or 0].declared_shape or ()
+            filters = () if node.inputs[1] is None else graph.tensors[node.inputs[1]].declared_shape or ()
             depth, group = [*filters, None, None][1], node.attributes.get("group", 1)
             if isinstance(depth, int) and isinstance(group, int):
                 reorder = reorders[node.inputs[0]]

@@ -96,7 +96,9 @@ class _Stripper:
                 break
             if tag not in _SHORT_TAGS or after > room:
                 break
-            at, fields, nodes = after, fields + 1, nodes + (tag == _NODE_TAG)
+            at, fields = after, fields + 1
+            if tag == _NODE_TAG:
+                nodes += 1
         self.fields += fields
         self.nodes += nodes
         check_limit(self.nodes, MAX_NODES, "nodes")

@@ -2,14 +2,12 @@
 
 import io
 import logging
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from importlib.util import find_spec
 from typing import Any
 
-from graphstore.errors import GraphstoreError, ModelError
+from graphstore.errors import ModelError
 from graphstore.formats.pt2 import graph_of
 from graphstore.formats.pt2.archive import read_archive
 from graphstore.formats.pt2.symbols import AxisNames
@@ -33,21 +31,6 @@ def one_line_errors(action: str) -> Iterator[None]:
         raise ModelError(f"{action}: {type(error).__name__}: {summary}") from error
     finally:
         logging.disable(level)
-
-
-def graph_of_module(module: Any, inputs: Any, keywords: Mapping[str, Any] | None, dynamic_shapes: Any) -> Graph:
-    if not find_spec("torch"):
-        raise GraphstoreError("ingest_torch needs torch. Install it with: pip install torch")
-    modeling = sys.modules.get("transformers.modeling_utils")
-    is_transformers = modeling is not None and isinstance(module, modeling.PreTrainedModel)
-    if isinstance(inputs, Mapping) and not keywords and is_transformers:
-        inputs, keywords = None, inputs  # what a tokenizer or a processor returns
-    arguments = tuple(inputs) if isinstance(inputs, tuple | list) else () if inputs is None else (inputs,)
-    if not is_transformers:
-        return export_graph(module, arguments, keywords or {}, dynamic_shapes)
-    from graphstore.formats.trace.export import graph_of_call
-
-    return graph_of_call(module, arguments, dict(keywords or {}), dynamic_shapes)
 
 
 def export_graph(
