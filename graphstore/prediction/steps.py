@@ -1,0 +1,142 @@
+"""The work of a decoder's step, by class of kernel, in a form that scales to any number of requests."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphstore.analysis.results import Analysis
+from graphstore.db.devices import Device
+from graphstore.errors import ModelError
+from graphstore.ops.experts import UNIFORM_ROUTING
+from graphstore.prediction.links import Collective, collectives_of
+from graphstore.prediction.time_model import Array
+from graphstore.rewrites.deriver import Stage
+
+LINEAR, EXPERTS, ATTENTION, LIGHT = range(4)
+_CLASS_COUNT = 4
+
+
+class Step(NamedTuple):
+    """One request's step on a device. The first four have a last axis for the classes, and all may be stacked."""
+
+    launches: Array
+    # At the device's peak and its bandwidth. Weights are read once for all requests, and the rest by each.
+    compute_seconds: Array
+    weight_seconds: Array
+    traffic_seconds: Array
+    # The share of the experts that one token leaves unread.
+    unread_share: Array
+    hops: Array
+    link_seconds: Array
+
+
+class Work(NamedTuple):
+    """The same, before a device is chosen."""
+
+    launches: Array
+    # By class and dtype.
+    flops: dict[tuple[int, str], float]
+    weight_bytes: Array
+    traffic_bytes: Array
+    unread_share: float
+    collectives: list[Collective]
+
+    def missing_rates(self, device: Device) -> list[str]:
+        missing = {dtype for _, dtype in self.flops if device.peak(dtype) is None}
+        for group in self.collectives:
+            if device.link_rate(group.ranks, group.stride) is None:
+                missing.add("links between nodes" if device.spans_nodes(group.ranks, group.stride) else "links")
+        return sorted(missing)
+
+    def on(self, device: Device) -> Step:
+        """The device must have every rate."""
+        compute = np.zeros(_CLASS_COUNT)
+        for (kind, dtype), flops in self.flops.items():
+            compute[kind] += flops / (device.peak(dtype) or np.nan)
+        return Step(
+            self.launches,
+            compute,
+            self.weight_bytes / device.memory_bytes_per_second,
+            self.traffic_bytes / device.memory_bytes_per_second,
+            np.array(self.unread_share),
+            np.array(sum(group.hops(device) for group in self.collectives), np.float64),
+            np.array(sum(group.seconds(device) or np.nan for group in self.collectives), np.float64),
+        )
+
+
+class _Kernel(NamedTuple):
+    kind: int
+    dtype: str
+    launches: int
+    flops: int
+    weight_bytes: float
+    traffic_bytes: float
+    unread_share: float
+
+
+def work_of(stages: Sequence[Stage], requests: int, tokens: int) -> Work:
+    """Of one of the `requests` in a step of `tokens`, through all the stages."""
+    launches, weights, traffic = np.zeros((3, _CLASS_COUNT))
+    flops, sent, exchanges = (defaultdict[tuple[int, str], float](float), *(Counter[tuple[int, int]]() for _ in "ab"))
+    unread_share = 0.0
+    for factor, analysis in ((stage.alike * f, analysis) for stage in stages for f, analysis in stage.terms):
+        for kernel in _kernels(analysis, tokens):
+            launches[kernel.kind] += factor * kernel.launches
+            weights[kernel.kind] += factor * kernel.weight_bytes
+            traffic[kernel.kind] += factor * kernel.traffic_bytes / requests
+            unread_share = max(unread_share, kernel.unread_share)
+            if kernel.kind != LIGHT:
+                flops[kernel.kind, kernel.dtype] += factor * kernel.flops / requests
+        for group in collectives_of(analysis).values():
+            exchanges[group.ranks, group.stride] += factor * int(group.launches)
+            sent[group.ranks, group.stride] += factor * int(group.link_bytes)
+    collectives = [Collective(*group, count, sent[group] / requests) for group, count in exchanges.items() if count]
+    return Work(launches, dict(flops), weights, traffic, unread_share, collectives)
+
+
+def _kernels(analysis: Analysis, tokens: int) -> Iterator[_Kernel]:
+    costs, members = analysis.costs, defaultdict(list)
+    for node_id, (node, cost) in enumerate(zip(analysis.graph.nodes, costs.nodes)):
+        if costs.is_folded[node_id] or cost.family == "communication":
+            continue
+        if None in (cost.flops, cost.bytes_read, cost.bytes_written):
+            raise ModelError(costs.first_unknown_reason or "a cost is unknown")
+        if cost.flops or cost.bytes_read or cost.bytes_written:
+            members[(node_id, None) if node.kernel is None else node.kernel].append(node_id)
+    for node_ids in members.values():
+        yield _kernel(analysis, node_ids, tokens)
+
+
+def _kernel(analysis: Analysis, node_ids: list[int], tokens: int) -> _Kernel:
+    costs = analysis.costs.nodes
+    leader = max(node_ids, key=lambda node_id: costs[node_id].macs or 0)
+    cost, op = costs[leader], analysis.shapes.ops[leader]
+    moved = sum((costs[n].bytes_read or 0) + (costs[n].bytes_written or 0) for n in node_ids)
+    runs, dtype = cost.executions or 1, cost.dtype or ""
+    if not cost.macs:
+        return _Kernel(LIGHT, dtype, runs, 0, 0, moved, 0)
+    flops = sum(costs[n].flops or 0 for n in node_ids)
+    weights = runs * sum(_weight_bytes(analysis, n) for n in node_ids)
+    active_share = analysis.structure.rules[leader].weights.active_share
+    if active_share and UNIFORM_ROUTING in op.attributes:
+        # With no tensor parallelism, the experts take the tokens of all ranks.
+        rows = (op.input(0).elements or 0) / (op.input(0).shape[-1] or 1)
+        unread = float(1 - active_share(op)) ** max(rows / tokens, 1)
+        return _Kernel(EXPERTS, dtype, runs, flops, weights, max(moved - weights * (1 - unread**tokens), 0), unread)
+    weights = min(weights, moved)
+    return _Kernel(ATTENTION if cost.family == "attention" else LINEAR, dtype, runs, flops, weights, moved - weights, 0)
+
+
+def _weight_bytes(analysis: Analysis, node_id: int) -> int:
+    """What it reads of stored tensors, and of those that follow from them alone."""
+    costs, producers = analysis.costs, analysis.topology.producers
+    return sum(
+        analysis.shapes.specs[t].bytes or 0
+        for t in analysis.topology.reads[node_id]
+        if (costs.is_folded[maker] if (maker := producers[t]) is not None else costs.roles[t] in _STORED)
+    )
+
+
+_STORED = ("weight", "quantization")
