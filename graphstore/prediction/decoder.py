@@ -54,6 +54,12 @@ def count_of(stage: Stage, name: str) -> int:
     return count
 
 
+def require_running(stages: list[Stage]) -> None:
+    for analysis in (analysis for stage in stages for _, analysis in stage.terms):
+        if analysis.shapes.failures:
+            raise ModelError(analysis.costs.first_unknown_reason or next(iter(analysis.shapes.failures.values())))
+
+
 def assumptions_of(stages: list[Stage]) -> list[str]:
     """Without those that say which stage it is."""
     texts = (text for stage in stages for text in stage.terms[0][1].assumptions)
@@ -69,9 +75,7 @@ class Decoder:
 
     def stages(self, dims: Mapping[str, int]) -> list[Stage]:
         stages = self._stages_at(Sizes(dict(dims)))
-        for analysis in (analysis for stage in stages for _, analysis in stage.terms):
-            if analysis.shapes.failures:
-                raise ModelError(analysis.costs.first_unknown_reason or next(iter(analysis.shapes.failures.values())))
+        require_running(stages)
         return stages
 
     def memories(self, stages: list[Stage]) -> list[Memory]:

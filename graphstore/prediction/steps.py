@@ -16,6 +16,8 @@ from graphstore.rewrites.deriver import Stage
 
 LINEAR, EXPERTS, ATTENTION, LIGHT = range(4)
 _CLASS_COUNT = 4
+_STORED = ("weight", "quantization")
+_QUANTISED = ("float8", "float6", "float4", "int", "uint")
 
 
 class Step(NamedTuple):
@@ -26,6 +28,8 @@ class Step(NamedTuple):
     compute_seconds: Array
     weight_seconds: Array
     traffic_seconds: Array
+    # Products in fewer than 16 bits, each of which quantises its input first.
+    quantisations: Array
     # The share of the experts that one token leaves unread.
     unread_share: Array
     hops: Array
@@ -40,6 +44,7 @@ class Work(NamedTuple):
     flops: dict[tuple[int, str], float]
     weight_bytes: Array
     traffic_bytes: Array
+    quantisations: float
     unread_share: float
     collectives: list[Collective]
 
@@ -60,6 +65,7 @@ class Work(NamedTuple):
             compute,
             self.weight_bytes / device.memory_bytes_per_second,
             self.traffic_bytes / device.memory_bytes_per_second,
+            np.array(self.quantisations),
             np.array(self.unread_share),
             np.array(sum(group.hops(device) for group in self.collectives), np.float64),
             np.array(sum(group.seconds(device) or np.nan for group in self.collectives), np.float64),
@@ -80,20 +86,22 @@ def work_of(stages: Sequence[Stage], requests: int, tokens: int) -> Work:
     """Of one of the `requests` in a step of `tokens`, through all the stages."""
     launches, weights, traffic = np.zeros((3, _CLASS_COUNT))
     flops, sent, exchanges = (defaultdict[tuple[int, str], float](float), *(Counter[tuple[int, int]]() for _ in "ab"))
-    unread_share = 0.0
+    quantisations = unread_share = 0.0
     for factor, analysis in ((stage.alike * f, analysis) for stage in stages for f, analysis in stage.terms):
         for kernel in _kernels(analysis, tokens):
             launches[kernel.kind] += factor * kernel.launches
             weights[kernel.kind] += factor * kernel.weight_bytes
             traffic[kernel.kind] += factor * kernel.traffic_bytes / requests
             unread_share = max(unread_share, kernel.unread_share)
+            if kernel.kind in (LINEAR, EXPERTS) and kernel.dtype.startswith(_QUANTISED):
+                quantisations += factor * kernel.launches
             if kernel.kind != LIGHT:
                 flops[kernel.kind, kernel.dtype] += factor * kernel.flops / requests
         for group in collectives_of(analysis).values():
             exchanges[group.ranks, group.stride] += factor * int(group.launches)
             sent[group.ranks, group.stride] += factor * int(group.link_bytes)
     collectives = [Collective(*group, count, sent[group] / requests) for group, count in exchanges.items() if count]
-    return Work(launches, dict(flops), weights, traffic, unread_share, collectives)
+    return Work(launches, dict(flops), weights, traffic, quantisations, unread_share, collectives)
 
 
 def _kernels(analysis: Analysis, tokens: int) -> Iterator[_Kernel]:
@@ -105,13 +113,20 @@ def _kernels(analysis: Analysis, tokens: int) -> Iterator[_Kernel]:
             raise ModelError(costs.first_unknown_reason or "a cost is unknown")
         if cost.flops or cost.bytes_read or cost.bytes_written:
             members[(node_id, None) if node.kernel is None else node.kernel].append(node_id)
+    projected = set()
     for node_ids in members.values():
-        yield _kernel(analysis, node_ids, tokens)
+        leader = max(node_ids, key=lambda node_id: costs.nodes[node_id].macs or 0)
+        kernel = _kernel(analysis, node_ids, leader, tokens)
+        if kernel.kind == LINEAR:
+            # A server joins the projections of one tensor, such as query, key and value, into one product.
+            source = analysis.graph.nodes[leader].inputs[0], kernel.dtype
+            kernel = kernel._replace(launches=0) if source in projected else kernel
+            projected.add(source)
+        yield kernel
 
 
-def _kernel(analysis: Analysis, node_ids: list[int], tokens: int) -> _Kernel:
+def _kernel(analysis: Analysis, node_ids: list[int], leader: int, tokens: int) -> _Kernel:
     costs = analysis.costs.nodes
-    leader = max(node_ids, key=lambda node_id: costs[node_id].macs or 0)
     cost, op = costs[leader], analysis.shapes.ops[leader]
     moved = sum((costs[n].bytes_read or 0) + (costs[n].bytes_written or 0) for n in node_ids)
     runs, dtype = cost.executions or 1, cost.dtype or ""
@@ -139,4 +154,3 @@ def _weight_bytes(analysis: Analysis, node_id: int) -> int:
     )
 
 
-_STORED = ("weight", "quantization")
