@@ -92,6 +92,8 @@ def totals_of(*kinds: Kind) -> tuple[str, ...]:
 
 # The measured metric that calibrations learn from and predict.
 LATENCY = "latency_ms"
+# A server's, at the sizes prompt, generate and batch.
+TOKEN_TIMES = ("first_token_ms", "next_token_ms")
 
 HEADLINES = tuple(name for name, total in TOTALS.items() if total.is_headline)
 SWEPT = totals_of("weights", "run", "bound", "note")

@@ -14,7 +14,7 @@ from graphstore.db.calibrations import Run
 from graphstore.db.catalog import EVERY_MODEL, among
 from graphstore.db.connection import DEFAULT_WAIT_SECONDS, Database
 from graphstore.db.statement import Parameters, RowStream
-from graphstore.errors import ModelError, did_you_mean, some_names
+from graphstore.errors import GraphstoreError, ModelError, did_you_mean, some_names
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -226,24 +226,26 @@ class Store:
         models: Names = EVERY_MODEL,
         *,
         solve: str | None = None,
-        device: str | None = None,
+        device: Names | None = None,
         capacity: int | None = None,
         reserve: int | str | None = None,
+        runtime: str | None = None,
         weights_elsewhere: bool = False,
         dims: Mapping[str, int] | None = None,
         tags: Names = (),
         jobs: int | None = None,
     ) -> Result:
-        """For each model, the largest size of the dimension `solve` (by default, batch) whose footprint fits.
+        """For each model and device, the largest size of the dimension `solve` (by default, batch) that fits.
 
-        Give a `device`, or a `capacity` in bytes. `reserve` is bytes, or a share such as "10%". The size is in a
-        column of that dimension's name, and is NULL where nothing fits; `excess_bytes` then says by how much.
+        Give devices, or a `capacity` in bytes. `overhead_bytes` is what the `runtime` keeps back ("none" keeps
+        nothing), plus `reserve`: bytes, or a share such as "10%". The size is in a column of that dimension's name,
+        and is NULL where nothing fits; `excess_bytes` then says by how much.
         """
-        from graphstore.pipeline.capacity import fit_models
+        from graphstore.pipeline.fit import Question, fit_models
         from graphstore.pipeline.workers import Workers
 
-        ids = self._ids(models, tags)
-        return fit_models(self._database, ids, solve, device, capacity, reserve, weights_elsewhere, dims, Workers(jobs))
+        question, devices = Question(solve, dims, runtime, weights_elsewhere), [] if device is None else _listed(device)
+        return fit_models(self._database, self._ids(models, tags), question, devices, capacity, reserve, Workers(jobs))
 
     def throughput(
         self,
@@ -253,18 +255,65 @@ class Store:
         prompt: int = 1024,
         generate: int = 256,
         batch: int | Sequence[int] = 1,
+        runtime: str | None = None,
+        ceiling: bool = False,
         tags: Names = (),
         jobs: int | None = None,
     ) -> Result:
-        """Roofline ceilings for each decoder, device and batch: they are not measurements.
+        """A server's predicted times, with 80% intervals, for each decoder, device and number of requests in flight.
 
-        The time for each further token, and tokens a second over the batch, are those of the middle step.
+        `runtime` is vllm (the default), sglang or trtllm. `ceiling` gives roofline times for one whole batch instead.
         """
-        from graphstore.pipeline.capacity import estimate_throughput
+        from graphstore.pipeline.throughput import Traffic, estimate_throughput
         from graphstore.pipeline.workers import Workers
 
-        ids, batches = self._ids(models, tags), list(batch) if isinstance(batch, Iterable) else [batch]
-        return estimate_throughput(self._database, ids, _listed(device), prompt, generate, batches, Workers(jobs))
+        traffic = Traffic(prompt, generate, list(batch) if isinstance(batch, Iterable) else [batch])
+        ids = self._ids(models, tags)
+        return estimate_throughput(self._database, ids, _listed(device), traffic, runtime, ceiling, Workers(jobs))
+
+    def size(
+        self,
+        model: str,
+        *,
+        device: Names,
+        users: int = 1,
+        prompt: int = 1024,
+        generate: int = 256,
+        first_token_ms: float | None = None,
+        next_token_ms: float | None = None,
+        runtime: str | None = None,
+        weights: Names = (),
+        kv: Names = (),
+        price: Mapping[str, float] | None = None,
+        max_cards: int = 64,
+        every: bool = False,
+        train: bool = False,
+        cards: int | None = None,
+        global_batch: int | None = None,
+        dims: Mapping[str, int] | None = None,
+        jobs: int | None = None,
+    ) -> Result:
+        """The devices, precisions and layouts that serve `users` in time: the fewest cards first, or the cheapest.
+
+        `price` is of one card of each device. If none meets the targets, the rows are the nearest, each with its
+        `shortfall`; `every` gives all that were tried. With `train`, they are the layouts that train on `cards`.
+        """
+        from graphstore.pipeline.serving import devices_named
+        from graphstore.pipeline.size import Choices, Targets, size_deployment
+        from graphstore.pipeline.size_training import size_training
+        from graphstore.pipeline.workers import Workers
+
+        (model_id,) = self._ids([model], ())
+        if train:
+            if users != 1 or any([first_token_ms, next_token_ms, runtime, weights, kv, price]):
+                raise GraphstoreError("--train takes only --device, --cards, --global-batch and --dim")
+            devices = devices_named(self._database, _listed(device))
+            return size_training(self._database, model_id, devices, cards, global_batch, dims or {}, Workers(jobs))
+        if cards is not None or global_batch is not None or dims:
+            raise GraphstoreError("--cards, --global-batch and --dim need --train. For serving, see --max-cards")
+        targets = Targets(users, prompt, generate, first_token_ms, next_token_ms, max_cards)
+        choices = Choices(_listed(device), runtime, _listed(weights), _listed(kv), price or {})
+        return size_deployment(self._database, model_id, targets, choices, every)
 
     def measure_import(
         self,
@@ -275,15 +324,17 @@ class Store:
         by: Names = (),
         columns: Mapping[str, str] | None = None,
         decimal: str | None = None,
+        model: str | None = None,
     ) -> Imported:
         """Stores the results in a CSV, JSON or Parquet file as `measurements`.
 
         `by` names the columns that are settings, and `columns` has our name for each of theirs that differs.
+        `model` is the stored one that a result of `vllm bench serve` is about.
         """
         from graphstore.formats.results_table import read_results
         from graphstore.pipeline.measure import import_results
 
-        table = read_results(Path(path).expanduser(), columns or {}, decimal)
+        table = read_results(Path(path).expanduser(), columns or {}, decimal, model)
         return import_results(self._database, table, device, runtime, _listed(by))
 
     def measure_run(
@@ -312,12 +363,13 @@ class Store:
     ) -> Result:
         """Fits the time of kernels to the stored latencies: of each device, runtime and settings, or of those given.
 
+        Times to the first and the next token adjust what `throughput` and `size` predict for that server.
         A row has the error on models left out of the fit, the worst of them, and what to measure next.
         """
-        from graphstore.pipeline.predict import calibrate_runs
+        from graphstore.pipeline.calibrate_servers import calibrate_all
         from graphstore.pipeline.workers import Workers
 
-        return calibrate_runs(self._database, Run(device, runtime, settings), Workers(jobs))
+        return calibrate_all(self._database, Run(device, runtime, settings), Workers(jobs))
 
     def predict(
         self,

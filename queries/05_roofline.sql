@@ -3,6 +3,7 @@ CREATE OR REPLACE MACRO _device(_name) AS TABLE
 WITH _asked AS MATERIALIZED (SELECT _name AS text)
 SELECT map(list(dtype), list(peak_flops_per_second)) AS peaks, min(peak_flops_per_second) AS lowest_peak,
        map(list(dtype), list(vector_flops_per_second)) AS vector_rates, min(link_bytes_per_second) AS link_bandwidth,
+       min(cards_per_node) AS cards_per_node, min(network_bytes_per_second) AS network_bandwidth,
        coalesce(min(memory_bytes_per_second), error(
          'there is no device named ''' || (FROM _asked) || '''. `graphstore device` lists them')) AS bandwidth
 FROM devices WHERE devices.device = (
@@ -21,17 +22,22 @@ WITH
              if(macs = 0, coalesce(vector_rates[dtype], vector_rates['float32']), NULL),
              peaks[dtype], peaks[replace(dtype, 'uint', 'int')], peaks[regexp_replace(dtype, '(fn)?$', 'fnuz')],
              if(dtype[:6] IN ('float8', 'float4'), coalesce(peaks['bfloat16'], peaks['float16']), NULL),
-             if(macs = 0, lowest_peak, NULL))) AS compute_us
+             if(macs = 0, lowest_peak, NULL))) AS compute_us,
+           -- Where a group spans nodes, a node's ranks share the crossing among their adapters.
+           CASE WHEN link_bytes = 0 THEN 0
+                WHEN (attributes->>'ranks')::BIGINT * (attributes->>'stride')::BIGINT > cards_per_node
+                THEN link_bytes * 1e6 / if(network_bandwidth IS NULL, NULL, least(link_bandwidth,
+                  network_bandwidth * greatest(cards_per_node // (attributes->>'stride')::BIGINT, 1)))
+                ELSE link_bytes * 1e6 / link_bandwidth END AS link_us
     FROM query_table(_rows), _d WHERE NOT is_constant),
   _kernels AS (
     FROM _each WHERE kernel_id IS NULL
     UNION ALL
     SELECT model_id, _leading(node_id, macs, flops, memory_bytes, node_id), kernel_id,
            _leading(dtype, macs, flops, memory_bytes, node_id), exact_sum(macs), exact_sum(flops),
-           exact_sum(memory_bytes), exact_sum(link_bytes), exact_sum(compute_us)
+           exact_sum(memory_bytes), exact_sum(link_bytes), exact_sum(compute_us), exact_sum(link_us)
     FROM _each WHERE kernel_id IS NOT NULL GROUP BY model_id, kernel_id)
 SELECT _kernels.*, memory_bytes * 1e6 / bandwidth AS memory_us,
-       if(link_bytes = 0, 0, link_bytes * 1e6 / link_bandwidth) AS link_us,
        CASE WHEN compute_us > memory_us THEN compute_us WHEN compute_us <= memory_us THEN memory_us END + link_us
          AS time_us,
        CASE WHEN time_us IS NULL THEN NULL WHEN link_us > time_us / 2 THEN 'link'
@@ -55,12 +61,14 @@ FROM _kernels, _d;
 -- @column memory_us: Microseconds at the peak bandwidth.
 -- @column time_us: The longer of the two, plus link_us.
 -- @column bound: compute, memory or link.
--- @column link_us: Microseconds at the link's bandwidth; NULL if it sends something and the device has no link.
+-- @column link_us: Microseconds at the bandwidth of the link, or of that between nodes; NULL if it sends something
+--   and the device has no such link.
 -- @column kernel_id: Its kernel, in a fused model.
 -- @example FROM roofline('resnet50', 'a100-80gb') LIMIT 3
 CREATE OR REPLACE MACRO roofline(model, device) AS TABLE
 WITH _picked AS MATERIALIZED (
-  SELECT 0 AS model_id, node_id, kernel_id, name, op, dtype, macs, flops, memory_bytes, link_bytes, is_constant, topo_order
+  SELECT 0 AS model_id, node_id, kernel_id, name, op, dtype, macs, flops, memory_bytes, link_bytes, is_constant,
+         topo_order, attributes
   FROM _nodes_of(model))
 SELECT node_id, name, op, dtype, flops, memory_bytes, flops / nullif(memory_bytes, 0) AS flops_per_byte,
        compute_us, memory_us, time_us, bound, link_us, kernel_id

@@ -33,6 +33,7 @@ _SECTIONS = {
         "derive": "variants",
         "fit": "capacity",
         "throughput": "capacity",
+        "size": "size",
         "plan": "edge",
         "offload": "edge",
         "device": "hardware",

@@ -10,6 +10,7 @@ from graphstore.cli import options
 from graphstore.cli.options import has_models, open_store, say
 from graphstore.cli.progress import finish_batch, run_batch
 from graphstore.errors import GraphstoreError, some_names
+from graphstore.metrics import LATENCY, TOKEN_TIMES
 from graphstore.report.format import dims_text
 from graphstore.report.table import READABLE_FORMATS, Figure, write_paragraph, write_rows
 
@@ -42,12 +43,16 @@ def measure_command() -> None:
     help="Rename a column, as in time=latency_ms. Repeatable.",
 )
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where a CSV file leaves it open.")
+@click.option("--model", metavar="MODEL", help="The stored variant that a result of `vllm bench serve` is about.")
 @options.db_option
 def import_command(file: str, **settings: Any) -> None:
     """Read results from a CSV, JSON or Parquet file.
 
     Column `model` names the model, and one such as `batch` is a size. Every other number is a metric, and time is
     `latency_ms`. Other text is kept as a note. Importing twice adds nothing.
+
+    A server's times are `first_token_ms` and `next_token_ms`, at the sizes `prompt`, `generate` and `batch`. The JSON
+    of `vllm bench serve --save-result` is read as that.
 
     \b
     Example:
@@ -57,7 +62,8 @@ def import_command(file: str, **settings: Any) -> None:
     for role in ("metric", "size", "setting", "note"):
         if columns := [column for column, found in imported.columns.items() if found == role]:
             say(f"{role}s: {', '.join(columns)}")
-    if imported.columns.get("latency_ms") != "metric" and (settings["device"] or "device" in imported.columns):
+    has_times = any(imported.columns.get(name) == "metric" for name in (LATENCY, *TOKEN_TIMES))
+    if not has_times and (settings["device"] or "device" in imported.columns):
         say("There is no latency_ms to calibrate with. If a column holds milliseconds: --column THEIRS=latency_ms")
     for name, rows in list(imported.unknown_models.items())[:_MAX_UNKNOWN_LISTED]:
         say(f"Warning: no stored model is named {name!r}, so this is left out: row {some_names(list(map(str, rows)))}")
@@ -115,6 +121,7 @@ def calibrate_command(form: str, **settings: Any) -> None:
 
     Each device, runtime and combination of settings gets its own fit, in table `calibrations`.
     The errors are medians over models that were left out of the fit, together with their relatives.
+    A server's times to the first and the next token adjust what `throughput` and `size` predict for it.
 
     \b
     Example:
@@ -126,19 +133,27 @@ def calibrate_command(form: str, **settings: Any) -> None:
     if form not in READABLE_FORMATS:
         write_rows(sys.stdout, result.columns, result, form)
         return
-    rows = {str(Run(row["device"], row["runtime"], row["settings"])): row for row in result.to_dicts()}
+    rows = {}
+    for row in result.to_dicts():
+        run = str(Run(row["device"], row["runtime"], row["settings"]))
+        rows[run if row["metric"] == LATENCY else f"{run} {row['metric']}"] = row
     cells = [
         [
             run,
             row["model_count"],
-            *(Figure(f"{row[name]:.1%}") for name in ("median_error", "flops_scaling_error")),
+            *(
+                None if row[name] is None else Figure(f"{row[name]:.1%}")
+                for name in ("median_error", "flops_scaling_error")
+            ),
             Figure(f"{1 / row['interval_ratio'] - 1:+.0%} to {row['interval_ratio'] - 1:+.0%}"),
             ", ".join(f"{model} {error:+.0%}" for model, error in row["worst_models"].items()),
         ]
         for run, row in rows.items()
         if row["median_error"] is not None
     ]
-    write_rows(sys.stdout, ["run", "models", "error left out", "by FLOPs", "80% interval", "worst"], cells, form)
+    if cells:
+        headings = ["run", "models", "error left out", "by FLOPs", "80% interval", "worst"]
+        write_rows(sys.stdout, headings, cells, form, readable=True)
     for run, row in rows.items():
         if row["advice"]:
             say(f"{run}: {row['advice']}")

@@ -76,15 +76,23 @@ def store_calibration(connection: Connection, run: Run, rows: list[dict[str, Any
     insert_records(connection, "calibrations", [row | owner for row in rows])
 
 
-def own_calibrations(connection: Connection) -> Any:
-    """The rows that `calibrate` wrote, as an Arrow table."""
-    return connection.sql("FROM calibrations WHERE NOT is_shipped").to_arrow_table()
+def own_calibrations(connection: Connection) -> dict[str, Any]:
+    """The rows that `calibrate` wrote, as an Arrow table for each of its tables."""
+    queries = {
+        "calibrations": "FROM calibrations WHERE NOT is_shipped",
+        "server_calibrations": "FROM server_calibrations",
+    }
+    return {table: connection.sql(query).to_arrow_table() for table, query in queries.items()}
 
 
-def add_calibrations(connection: Connection, rows: Any, replace: bool) -> None:
+def add_calibrations(connection: Connection, rows: Mapping[str, Any], replace: bool) -> None:
     """Those of another database. Where both have fitted the same run, ours stays unless `replace`."""
-    same = "lower(i.device) = lower(c.device) AND lower(i.runtime) = lower(c.runtime) AND i.settings = c.settings"
-    connection.register("incoming", rows)
-    connection.execute(f"""
-        DELETE FROM calibrations c WHERE (is_shipped OR {replace}) AND EXISTS (FROM incoming i WHERE {same});
-        INSERT INTO calibrations BY NAME FROM incoming i ANTI JOIN calibrations c ON {same}""")
+    same_server = "lower(i.device) = lower(c.device) AND lower(i.runtime) = lower(c.runtime)"
+    for table, same, gives_way in (
+        ("calibrations", f"{same_server} AND i.settings = c.settings", f"is_shipped OR {replace}"),
+        ("server_calibrations", same_server, replace),
+    ):
+        connection.register("incoming", rows[table])
+        connection.execute(f"""
+            DELETE FROM {table} c WHERE ({gives_way}) AND EXISTS (FROM incoming i WHERE {same});
+            INSERT INTO {table} BY NAME FROM incoming i ANTI JOIN {table} c ON {same}""")

@@ -132,6 +132,8 @@ def select_models(
             raise QueryError(f"no model has the tag {tag!r}.{did_you_mean(tag, in_use)}")
     if tags or not wanted:
         known = _ids_by_name(connection, " AND ".join([named, *(f"list_contains(tags, {literal(t)})" for t in tags)]))
+        if tags and not known and names is EVERY_MODEL:
+            raise QueryError(f"no model has all of the tags {', '.join(tags)}. Each --tag narrows the choice")
     return known if names is EVERY_MODEL else {name: known[name] for name in wanted if name in known}
 
 

@@ -40,7 +40,7 @@ def show_as_current(connection: Connection, revisions: Sequence[str], taken: Col
     """
     names = {clash.name.lower() for clash in taken if not clash.table}
     listing = "SELECT table_name FROM duckdb_tables() WHERE database_name = current_database() AND schema_name = 'main'"
-    ours = {*MODEL_TABLES, "devices", "calibrations"}.union(
+    ours = {*MODEL_TABLES, "devices", "calibrations", "server_calibrations"}.union(
         *(_changes_of(r)["DROPPED_TABLES"] for r in revisions)
     ) - names
     ((database,),) = connection.execute("SELECT current_database()").fetchall()

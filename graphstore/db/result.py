@@ -24,6 +24,7 @@ ARROW_TYPES = {
     "VARCHAR": TEXT, "JSON": TEXT, "TIMESTAMP WITHOUT TIME ZONE": pa.timestamp("us"), "INTEGER[]": pa.list_(ID),
     "BIGINT[]": SHAPE, "VARCHAR[]": pa.list_(TEXT),
     "MAP(VARCHAR, BIGINT)": SIZES, "MAP(VARCHAR, VARCHAR)": pa.map_(TEXT, TEXT),
+    "MAP(VARCHAR, DOUBLE PRECISION)": pa.map_(TEXT, pa.float64()),
 }  # fmt: skip
 
 

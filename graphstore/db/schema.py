@@ -292,6 +292,15 @@ _table("calibrations", "What `calibrate` fitted: a row for each device, runtime,
     "is_shipped": (_FLAG, "It comes with graphstore, and a new release may refresh it."),
 })  # fmt: skip
 
+_table("server_calibrations", "What `calibrate` fitted to a server's times: a row for each device and runtime.", {
+    **_RUN,
+    "constants": (Map(_TEXT, _REAL), "The costs of steps, kernels and collectives, and the shares of the peaks reached."),
+    "first_token_ratio": (_REAL, "80% of times to the first token are within this factor of their prediction."),
+    "next_token_ratio": (_REAL, "The same for each further token."),
+    "measurement_count": (_ID, "Number of runs in the fit."),
+    "calibrated_at": (_TIME, "When it was fitted, in UTC."),
+})  # fmt: skip
+
 
 def column_types() -> dict[str, dict[str, str]]:
     """Table -> column -> its type in SQL."""

@@ -11,6 +11,7 @@ import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.errors import GraphstoreError, did_you_mean
+from graphstore.formats.vllm_bench import bench_lines, is_bench_result
 from graphstore.limits import MAX_RESULT_COLUMNS, MAX_RESULT_ROWS, MAX_RESULTS_BYTES
 
 MODEL = "model"
@@ -44,6 +45,8 @@ class ResultsTable(NamedTuple):
     decimal: str | None
     # Cells are parted by semicolons, as they are where a point marks thousands.
     has_semicolons: bool = False
+    # Where the kind of file suggests one.
+    default_runtime: str | None = None
 
     def error(self, row: Row, problem: str) -> GraphstoreError:
         return GraphstoreError(f"{self.path}, row {row.number}: {problem}. Nothing was imported")
@@ -95,8 +98,10 @@ def heading_of(text: str) -> str:
     return re.sub(r"[\s()]+", "_", text.strip().lower()).strip("_")
 
 
-def read_results(path: Path, renames: Mapping[str, str], decimal: str | None = None) -> ResultsTable:
-    """`renames` has our name for each of their headings."""
+def read_results(
+    path: Path, renames: Mapping[str, str], decimal: str | None = None, model: str | None = None
+) -> ResultsTable:
+    """`renames` has our name for each of their headings, and `model` for the one in a server's benchmark."""
     renames = {heading_of(theirs): heading_of(ours) for theirs, ours in renames.items()}
     try:
         with open(path, "rb") as file, duckdb.connect(config=_CONFIG) as connection:
@@ -113,7 +118,12 @@ def read_results(path: Path, renames: Mapping[str, str], decimal: str | None = N
         raise GraphstoreError(f"cannot read {path}: {_cause(error)}") from None
     if len(lines) > MAX_RESULT_ROWS + 1 or max(map(len, lines), default=0) > MAX_RESULT_COLUMNS:
         raise GraphstoreError(f"{path} is past the limit of {MAX_RESULT_ROWS:,} rows or {MAX_RESULT_COLUMNS} columns")
-    table = ResultsTable(path, [], [], decimal, delimiter == ";")
+    is_benchmark = bool(lines) and is_bench_result(lines[0])
+    if is_benchmark:
+        lines, decimal = bench_lines(path, lines, model), "."
+    elif model is not None:
+        raise GraphstoreError(f"{path} is no result of `vllm bench serve`, so it takes no --model")
+    table = ResultsTable(path, [], [], decimal, delimiter == ";", "vllm" if is_benchmark else None)
     return _filled(table, lines, first, renames)
 
 

@@ -160,7 +160,9 @@ def _calibrate(database: Database, key: Run, found: _Runs) -> list[dict[str, Any
     bases = np.array([run.base for run, _ in found])
     left_out = np.full(measured_ms.shape, np.nan)
     for base in set(bases) if len(set(bases)) > 1 else ():
-        left_out[:, bases == base] = runs.errors(shipped.constants, fit(np.where(bases == base, 0, 1)))[:, bases == base]
+        left_out[:, bases == base] = runs.errors(shipped.constants, fit(np.where(bases == base, 0, 1)))[
+            :, bases == base
+        ]
     rows, ratios = [], {}
     for metric, errors, given, ratio in zip(TOKEN_TIMES, left_out, ~np.isnan(measured_ms), shipped[1:3]):
         scores = _scores(bases[given], errors[given], ratio)

@@ -113,7 +113,9 @@ def _fit(stored: StoredModel, name: str, dims: dict[str, int], question: Questio
         footprints = Footprints(graph, question.runtime, question.weights_elsewhere)
         solver = _Solver(footprints, name, dims, lacks_base(graph))
         result.points = [solver.row(room) for room in rooms]
-        result.accepted_flags = footprints.accepted_flags | (Sizes(dims | {name: 0}).flags if solver.is_stuck else set())
+        result.accepted_flags = footprints.accepted_flags | (
+            Sizes(dims | {name: 0}).flags if solver.is_stuck else set()
+        )
     return result
 
 

@@ -27,7 +27,7 @@ from graphstore.formats import read_graph
 from graphstore.formats.results_table import MODEL, ResultsTable, Row, heading_of
 from graphstore.formats.source import LocalFile, ReadOptions
 from graphstore.limits import MAX_DIMENSION, MAX_THREADS, MAX_TIMING_SECONDS
-from graphstore.metrics import LATENCY, TOTALS
+from graphstore.metrics import LATENCY, TOKEN_TIMES, TOTALS
 from graphstore.pipeline.batch import FlagCheck
 from graphstore.pipeline.outcomes import Outcome, Progress, raise_failures
 from graphstore.pipeline.stopwatch import Request
@@ -35,6 +35,9 @@ from graphstore.pipeline.workers import cores
 
 RUNTIME = "onnxruntime"
 _RUN_COLUMNS = ("device", "runtime")
+_TIMES = (LATENCY, *TOKEN_TIMES)
+# The sizes of a server's run, by the columns that give them.
+_SERVER_SIZES = {"prompt": "prompt", "generate": "generate", "concurrency": "batch", "batch": "batch"}
 _MODEL_SUFFIXES = (".onnx", ".tflite", ".pt2", ".gguf", ".json")
 
 
@@ -62,6 +65,7 @@ def import_results(
 ) -> Imported:
     """All of the table's rows that name a stored model, or none."""
     labels_from([name for name in (device, runtime) if name is not None], "a device or a runtime")
+    runtime = runtime or table.default_runtime
     with database.writing(create=False) as connection:
         stored = _stored_models(connection, table)
         roles = _roles(table, [heading_of(name) for text in by for name in text.split(",")], stored.values())
@@ -85,6 +89,8 @@ def _stored_models(connection: Connection, table: ResultsTable) -> dict[str, _St
     """By the table's name for each, which may be that of its file."""
     names = {row.cells[MODEL] for row in table.rows if MODEL in row.cells}
     stems = {name: os.path.splitext(name)[0] if name.endswith(_MODEL_SUFFIXES) else name for name in names}
+    # A hub's name, such as meta-llama/Llama-3.1-8B, is stored without its owner.
+    stems = {name: stem.rpartition("/")[2] if table.default_runtime else stem for name, stem in stems.items()}
     condition = catalog.one_of("model", {*names, *stems.values()})
     rows = connection.execute(f"SELECT model_id, model, dims, standard_dims FROM models WHERE {condition}").fetchall()
     stored = {row[1]: _Stored(*row) for row in rows}
@@ -96,6 +102,8 @@ def _roles(table: ResultsTable, by: Sequence[str], models: Iterable[_Stored]) ->
         if name not in table.columns:
             raise GraphstoreError(f"{table.path} has no column {name!r} for --by.{did_you_mean(name, table.columns)}")
     dims = {heading_of(name) for model in models for name in model.own_dims}
+    if not set(TOKEN_TIMES).isdisjoint(table.columns):
+        dims |= _SERVER_SIZES.keys()
     roles = {}
     for column in table.columns:
         if column in (MODEL, *_RUN_COLUMNS):
@@ -105,7 +113,7 @@ def _roles(table: ResultsTable, by: Sequence[str], models: Iterable[_Stored]) ->
         elif column in by:
             roles[column] = "setting"
         # A total is ours to count, and a metric of its name would be taken for it.
-        elif column == LATENCY or (table.is_numeric(column) and column not in TOTALS):
+        elif column in _TIMES or (table.is_numeric(column) and column not in TOTALS):
             roles[column] = "metric"
         else:
             roles[column] = "note"
@@ -126,17 +134,12 @@ def _measurements_in(
     for column, given, found in zip(_RUN_COLUMNS, flags, (device, runtime)):
         if given and found and found.lower() != given.lower():
             raise table.error(row, f"its {column} is {found!r}, but --{column} gives {given!r}. Leave the flag out")
-        if found is None and LATENCY in values:
+        if found is None and not values.keys().isdisjoint(_TIMES):
             raise table.error(row, f"a latency needs a {column}. Give --{column}, or a column of that name")
-    if values.get(LATENCY, 1) <= 0:
-        raise table.error(row, f"{LATENCY} must be above 0. Empty the cell if the model did not run")
-    own_names, dims = {heading_of(name): name for name in model.own_dims}, dict(model.standard_dims)
-    for column, size in values.items():
-        if roles[column] == "size":
-            if not size.is_integer() or not 0 <= size <= MAX_DIMENSION:
-                raise table.error(row, f"{column} is a size, so it must be a whole number, not {row.cells[column]}")
-            if name := spelled_as(column) or own_names.get(column):
-                dims[name] = int(size)
+    for name in _TIMES:
+        if values.get(name, 1) <= 0:
+            raise table.error(row, f"{name} must be above 0. Empty the cell if the model did not run")
+    dims = _dims_in(table, row, values, roles, model)
     settings = {column: _setting(cell) for column, cell in row.cells.items() if roles[column] == "setting"}
     note = "; ".join(f"{column}: {cell}" for column, cell in row.cells.items() if roles[column] == "note") or None
     return [
@@ -144,6 +147,25 @@ def _measurements_in(
         for column, value in values.items()
         if roles[column] == "metric"
     ]
+
+
+def _dims_in(
+    table: ResultsTable, row: Row, values: Mapping[str, float], roles: Mapping[str, str], model: _Stored
+) -> dict[str, int]:
+    """A server's run has sizes of its own. Any other has the model's, but for those that the row gives."""
+    is_served = not values.keys().isdisjoint(TOKEN_TIMES)
+    own_names = {heading_of(name): name for name in model.own_dims} | (_SERVER_SIZES if is_served else {})
+    dims = {} if is_served else dict(model.standard_dims)
+    for column, size in values.items():
+        if roles[column] == "size":
+            if not size.is_integer() or not 0 <= size <= MAX_DIMENSION:
+                raise table.error(row, f"{column} is a size, so it must be a whole number, not {row.cells[column]}")
+            if name := spelled_as(column) or own_names.get(column):
+                dims[name] = int(size)
+    for name in ("prompt", "generate", "batch") if is_served else ():
+        if not dims.get(name):
+            raise table.error(row, f"a server's time needs a {name} above 0. Add it, or give --column THEIRS={name}")
+    return dims
 
 
 def _setting(cell: str) -> str:
@@ -157,7 +179,7 @@ def _merged(table: ResultsTable, repeats: list[tuple[Row, Measurement]]) -> Meas
     (first, measurement), values = repeats[0], [found.value for _, found in repeats]
     if len(set(values)) == 1:
         return measurement
-    others = [name for name in table.columns if name not in (MODEL, LATENCY)]
+    others = [name for name in table.columns if name not in (MODEL, *_TIMES)]
     for row, found in repeats[1:]:
         differing = [name for name in others if row.cells.get(name) != first.cells.get(name)]
         if differing:

@@ -91,8 +91,7 @@ def size_deployment(database: Database, model_id: int, targets: Targets, choices
     task = partial(_search, targets=targets, choices=choices, cards=cards, server=server)
     ((model, result),) = results_of(database, [model_id], task, Workers(1))
     rows = sorted(({"model": model} | row for row in result.points), key=_rank)
-    if not every:
-        rows = [row for row in rows if row["meets_targets"]] or _nearest(rows)
+    rows = rows if every else best_rows(rows)
     return result_of([list(map(row.get, _COLUMNS)) for row in rows], **_COLUMNS)
 
 
@@ -108,13 +107,17 @@ def _cards(database: Database, choices: Choices, server: Server) -> list[_Card]:
     devices = devices_named(database, choices.devices)
     if not devices:
         raise GraphstoreError("give a --device")
-    prices = {device.name: price for name, price in choices.prices.items() for device in devices_named(database, [name])}
+    prices = {
+        device.name: price for name, price in choices.prices.items() for device in devices_named(database, [name])
+    }
     if not all(0 <= price < math.inf for price in prices.values()):
         raise GraphstoreError("a price must be a number, 0 or more")
     for device in devices:
         capacity_of(device)
         if prices and device.name not in prices:
-            raise GraphstoreError(f"{device.name} has no price to compare with the others. Give --price {device.name}=...")
+            raise GraphstoreError(
+                f"{device.name} has no price to compare with the others. Give --price {device.name}=..."
+            )
     return [_Card(d, calibration_of(database, d.name, server.name), prices.get(d.name)) for d in devices]
 
 
@@ -122,7 +125,10 @@ def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
     return row["miss"], row["price"] or 0, row["cards"], -row["tokens_per_second"]
 
 
-def _nearest(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def best_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of all in their order: those that meet the targets, or else each device's nearest."""
+    if met := [row for row in rows if row["meets_targets"]]:
+        return met
     seen, nearest = Counter[str](), []
     for row in rows:
         seen[row["device"]] += 1

@@ -77,7 +77,9 @@ def estimate_throughput(
     rows = []
     for model, result in results:
         for device, calibration in zip(devices, calibrations):
-            found = [{"batch": batch, "note": result.unknown_reason} for batch in traffic.batches if result.unknown_reason]
+            found = [
+                {"batch": batch, "note": result.unknown_reason} for batch in traffic.batches if result.unknown_reason
+            ]
             for point in result.points:
                 if is_ceiling:
                     found.append(ceiling_row(database, point, device))

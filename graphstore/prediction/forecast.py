@@ -104,7 +104,10 @@ class Deployment(NamedTuple):
         """For each batch. The device must have every rate."""
         is_untried = calibration.is_borrowed or self.spans_nodes or self.requests.stages > 1
         power = _WIDENING if is_untried else 1
-        ratios = {"first_token": calibration.first_token_ratio**power, "next_token": calibration.next_token_ratio**power}
+        ratios = {
+            "first_token": calibration.first_token_ratio**power,
+            "next_token": calibration.next_token_ratio**power,
+        }
         first, further = times(calibration.constants, self.load(np.array(batches, np.float64)))
         rows = []
         for batch, *both in zip(batches, first.tolist(), further.tolist()):

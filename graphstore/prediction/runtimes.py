@@ -29,7 +29,9 @@ class Server(NamedTuple):
 
 
 # By gpu_memory_utilization, mem_fraction_static and free_gpu_memory_fraction. The first is the default.
-SERVERS = {s.name: s for s in (Server("vllm", 0.9, "all"), Server("sglang", 0.88, "static"), Server("trtllm", 0.9, "free"))}
+SERVERS = {
+    s.name: s for s in (Server("vllm", 0.9, "all"), Server("sglang", 0.88, "static"), Server("trtllm", 0.9, "free"))
+}
 
 
 def server_named(name: str | None) -> Server:

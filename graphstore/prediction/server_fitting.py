@@ -9,8 +9,8 @@ from graphstore.prediction.batching import Constants, Load, times
 from graphstore.prediction.time_model import Array
 
 # Errors follow Student's t, so a few odd runs do not drag the rest. The first token's time is the noisier.
-_DEGREES_OF_FREEDOM = 4
-_NOISE = np.array([[0.3], [0.1]])
+_DEGREES_OF_FREEDOM = 2
+_NOISE = np.array([[0.2], [0.1]])
 # A first, loose fit keeps any run from seeming odd.
 _LOOSENESS = (4, 4, 2, 2, *[1] * 12)
 _LONGEST_STEP, _DAMPING, _SETTLED = 0.7, 0.8, 0.005

@@ -32,6 +32,8 @@ class Step(NamedTuple):
     quantisations: Array
     # The share of the experts that one token leaves unread.
     unread_share: Array
+    # The peak for the experts' type over that for 16 bits.
+    experts_speedup: Array
     hops: Array
     link_seconds: Array
 
@@ -60,6 +62,8 @@ class Work(NamedTuple):
         compute = np.zeros(_CLASS_COUNT)
         for (kind, dtype), flops in self.flops.items():
             compute[kind] += flops / (device.peak(dtype) or np.nan)
+        peaks = [device.peak(dtype) or np.nan for kind, dtype in self.flops if kind == EXPERTS]
+        speedup = max(peaks, default=0) / (device.peak("float16") or device.peak("bfloat16") or np.inf)
         return Step(
             self.launches,
             compute,
@@ -67,6 +71,7 @@ class Work(NamedTuple):
             self.traffic_bytes / device.memory_bytes_per_second,
             np.array(self.quantisations),
             np.array(self.unread_share),
+            np.array(max(speedup, 1.0)),
             np.array(sum(group.hops(device) for group in self.collectives), np.float64),
             np.array(sum(group.seconds(device) or np.nan for group in self.collectives), np.float64),
         )
@@ -85,7 +90,8 @@ class _Kernel(NamedTuple):
 def work_of(stages: Sequence[Stage], requests: int, tokens: int) -> Work:
     """Of one of the `requests` in a step of `tokens`, through all the stages."""
     launches, weights, traffic = np.zeros((3, _CLASS_COUNT))
-    flops, sent, exchanges = (defaultdict[tuple[int, str], float](float), *(Counter[tuple[int, int]]() for _ in "ab"))
+    flops: dict[tuple[int, str], float] = defaultdict(float)
+    sent, exchanges = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
     quantisations = unread_share = 0.0
     for factor, analysis in ((stage.alike * f, analysis) for stage in stages for f, analysis in stage.terms):
         for kernel in _kernels(analysis, tokens):
@@ -152,5 +158,3 @@ def _weight_bytes(analysis: Analysis, node_id: int) -> int:
         for t in analysis.topology.reads[node_id]
         if (costs.is_folded[maker] if (maker := producers[t]) is not None else costs.roles[t] in _STORED)
     )
-
-

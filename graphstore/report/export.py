@@ -27,11 +27,14 @@ _TABLES = (
     "profiles",
     "devices",
     "calibrations",
+    "server_calibrations",
     "plans",
     "plan_offsets",
 )
 _LONGEST_FILE_STEM = 60
 _DRAWINGS_AT_ONCE = 128
+# Their rows belong to no model.
+_SHARED_TABLES = ("devices", "calibrations", "server_calibrations")
 
 
 def export(
@@ -121,7 +124,7 @@ def _write_table(store: Store, table: str, selection: Selection, target: Path) -
     """Through Arrow, where counts are decimals. DuckDB's own writer would round them to floats."""
     import pyarrow.parquet as pq
 
-    query = f"FROM {table}{'' if table in ('devices', 'calibrations') else selection.where()}"
+    query = f"FROM {table}{'' if table in _SHARED_TABLES else selection.where()}"
     with replacing(target, store) as file, store.stream(query) as result:
         batches = result.batches()
         with pq.ParquetWriter(file, batches.schema, compression="zstd") as writer:

@@ -46,6 +46,10 @@ NEW_TABLES = {
         is_shipped="BOOLEAN",
         max_footprint_bytes="DOUBLE",
     ),
+    "server_calibrations": _empty(
+        device="VARCHAR", runtime="VARCHAR", constants="MAP(VARCHAR, DOUBLE)", first_token_ratio="DOUBLE",
+        next_token_ratio="DOUBLE", measurement_count="INTEGER", calibrated_at="TIMESTAMP",
+    ),
     # The earlier profiles do not say where they were measured.
     "profiles": """
         WITH present AS (
