@@ -130,4 +130,4 @@ def _shortage(deployment: Deployment, batch: int) -> str | None:
         return None
     if held:
         return f"The cache on {name} holds {held:,} of these requests, so any more wait for their first token"
-    return f"Not one request fits on {name}, so it would not run: the times are for a card with memory enough"
+    return f"Not one request fits on {name}, so it would not run: any times are for a card with memory enough"

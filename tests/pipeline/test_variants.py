@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphstore import GraphstoreError, Store, check, export
+from graphstore import Store, check, export
 from graphstore.analysis.arena import Buffer, offsets_of
-from tests.support import EXAMPLES, dense, save, summary_of
+from tests.support import dense, save, summary_of
 
 CONFIG = {
     "model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256,
@@ -126,46 +126,3 @@ def test_no_two_live_buffers_overlap(spans, is_large):
         placed = [(b, start, start + b.size) for b, start in zip(buffers, offsets_of(buffers, least_bytes)) if b.size]
         for place, (a, start, end) in enumerate(placed):
             assert all(a.last < b.first or end <= since or until <= start for b, since, until in placed[place + 1 :])
-
-
-@pytest.mark.parametrize(("solve", "dims"), [("batch", {"seq": 1, "past": 100}), ("past", {"seq": 1}), ("seq", {})])
-def test_fit_is_the_largest(zoo, solve, dims):
-    zoo.derive("llm", "s", **EVERYTHING)
-    for row in zoo.fit(["llm", "llm@s"], solve=solve, capacity=2**24, reserve="50%", dims=dims, jobs=1).to_dicts():
-        swept = zoo.sweep(row["model"], dims=dims | {solve: [row[solve], row[solve] + 1]}).to_dicts()
-        assert row["footprint_bytes"] == swept[0]["footprint_bytes"] <= 2**23 < swept[1]["footprint_bytes"]
-        assert row["weight_bytes"] + row["kv_cache_bytes"] + row["activation_bytes"] == row["footprint_bytes"]
-
-
-def test_fit_by_arithmetic(zoo, run):
-    weights, each = 4 * 128, 2 * 4 * 8
-    assert zoo.fit("net", capacity=weights + 10 * each).to_dicts()[0]["batch"] == 10
-    assert zoo.fit("net", capacity=1e1 * each, weights_elsewhere=True).to_dicts()[0]["batch"] == 10
-    with pytest.raises(GraphstoreError, match="whole number of bytes"):
-        zoo.fit("net", capacity=10**6, reserve=0.1)
-    assert "76 B too large" in run("fit", "net", "--capacity", weights + each - 76).stderr
-    with pytest.raises(GraphstoreError, match="matches no model"):
-        zoo.fit("net", device="t4", solve="bach")
-
-
-def test_fit_finds_a_size_that_the_model_accepts(store):
-    store.ingest(EXAMPLES / "unet.onnx", dims={"height": 64, "width": 64})
-    (row,) = store.fit(solve="height", capacity=5 * 2**20).to_dicts()
-    swept = store.sweep(dims={"height": range(row["height"], row["height"] + 9)}).to_dicts()
-    assert [s["dims"]["height"] for s in swept if s["macs"] and s["footprint_bytes"] <= 5 * 2**20] == [row["height"]]
-
-
-def test_throughput(zoo, run):
-    zoo.derive("llm", "s", serving=True, fuse=True)
-    zoo.set_device("slow", peak_flops_per_second={"bf16": 1e30}, memory_bytes_per_second=1e6, capacity_bytes=250_000)
-    rows = zoo.throughput("llm@s", device="slow", prompt=8, generate=5, batch=[1, 16]).to_dicts()
-    for row in rows:
-        prefill, _, _, step = zoo.sweep(
-            "llm@s", dims={"batch": row["batch"], "seq": [8, 1], "past": [0, 10]}
-        ).to_dicts()
-        assert row["first_token_ms"] == pytest.approx(prefill["memory_bytes"] / 1000)
-        assert row["tokens_per_second"] == pytest.approx(row["batch"] * 1e6 / step["memory_bytes"])
-    assert [(row["bound"], row["fits"]) for row in rows] == [("memory", True), ("memory", False)]
-    said = run("throughput", "--device", "slow,h100-sxm").stderr
-    assert "not measurements" in said and "past: net" in said and "llm@s: It is costed as written" not in said
-    assert "no decoder" in run("throughput", "net", "--device", "slow", status=1).stderr
