@@ -87,7 +87,8 @@ class _Card(NamedTuple):
 def size_deployment(database: Database, model_id: int, targets: Targets, choices: Choices, every: bool) -> Result:
     _check(targets)
     server = server_named(choices.runtime)
-    cards = _cards(database, choices, server)
+    with database.reading():
+        cards = _cards(database, choices, server)
     task = partial(_search, targets=targets, choices=choices, cards=cards, server=server)
     ((model, result),) = results_of(database, [model_id], task, Workers(1))
     rows = sorted(({"model": model} | row for row in result.points), key=_rank)

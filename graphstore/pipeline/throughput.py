@@ -67,8 +67,9 @@ def estimate_throughput(
         raise GraphstoreError("a ceiling is that of no runtime. Drop --ceiling or --runtime")
     for batch in traffic.batches:
         require_counts(prompt=traffic.prompt, generate=traffic.generate, batch=batch)
-    server, devices = server_named(runtime), devices_named(database, device_names)
-    calibrations = [calibration_of(database, device.name, server.name) for device in devices]
+    with database.reading():
+        server, devices = server_named(runtime), devices_named(database, device_names)
+        calibrations = [calibration_of(database, device.name, server.name) for device in devices]
     results = results_of(database, model_ids, partial(_steps, traffic=traffic, is_ceiling=is_ceiling), workers)
     if others := [model for model, result in results if not (result.points or result.unknown_reason)]:
         if len(others) == len(results):
