@@ -28,10 +28,12 @@ class Stage(NamedTuple):
     """One stage of a variant's pipeline, or the whole of a variant that has none, from short graphs."""
 
     number: int
-    # How many stages are like it.
+    # How many stages are like it. In training, that includes those that have only some of its blocks.
     alike: int
     # A count of the stage is the sum of that count in these graphs, each times its factor. One may be negative.
     terms: list[tuple[int, Analysis]]
+    # The same graphs before they were fused. Which nodes join depends on the peak, and so on the number of blocks.
+    unfused: Sequence[Analysis] = ()
 
     def total(self, name: str) -> int | None:
         """A total of `model_summary` that counts work or bytes."""
@@ -47,11 +49,14 @@ class Stage(NamedTuple):
         """The largest sum at a node that all the graphs have, since the peak lies at one end of a run of blocks."""
         if len(self.terms) == 1:
             return self.terms[0][1].costs.totals["peak_activation_bytes"]
-        curves = [_live_by_node(analysis) for _, analysis in self.terms]
-        shared = set(curves[0]).intersection(*curves)
-        return max(
-            (sum(factor * curve[key] for (factor, _), curve in zip(self.terms, curves)) for key in shared), default=None
-        )
+        factors, graphs = zip(*self.terms)
+        shortest = _live_by_node(graphs[0])
+        curves = [_live_by_node(analysis) for analysis in self.unfused or graphs]
+
+        def added_at(key: Hashable) -> int:
+            return sum(factor * (curve[key] - curves[0][key]) for factor, curve in zip(factors, curves))
+
+        return max((shortest[key] + added_at(key) for key in set(shortest).intersection(*curves)), default=None)
 
 
 def _times(factor: int, analysis: Analysis, name: str) -> int | None:
@@ -117,14 +122,17 @@ class Deriver:
         """Each kind of stage, for a search. It takes as long however often a block repeats."""
         whole = self._run(sizes, tuple(recipe.preparation(0))[: -1 if recipe.stages > 1 else None]).analysis
         found = []
-        for number, alike in (distinct_stages(whole, recipe.stages) if recipe.stages > 1 else {0: 1}).items():
-            preparation, terms = tuple(recipe.preparation(number)), []
+        kinds = distinct_stages(whole, recipe.stages, recipe.train) if recipe.stages > 1 else {0: 1}
+        for number, alike in kinds.items():
+            preparation, terms, unfused = tuple(recipe.preparation(number)), [], []
             prepared = self._run(sizes, preparation).analysis
             is_alike = recipe.fixes_sizes and recipe.treats_blocks_alike
             for factor, dropped in prepared.structure.once(_shortenings, prepared) if is_alike else [(1, ())]:
                 steps = (*preparation, *([Step(None, shorten, (dropped,))] if dropped else []), *recipe.steps(number))
                 terms.append((factor, self._finished(recipe, sizes, self._run(sizes, steps), steps)))
-            found.append(Stage(number, alike, terms))
+                if recipe.train and recipe.fuse:
+                    unfused.append(self._run(sizes, steps[:-1]).analysis)
+            found.append(Stage(number, alike, terms, unfused))
         return found
 
     def _remember(self, key: Hashable, progress: _Progress) -> None:

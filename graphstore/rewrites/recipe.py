@@ -181,7 +181,7 @@ class Recipe:
             yield Step(None, canonicalise_attention)
         yield Step(None, fold_sizes)
         if self.stages > 1:
-            yield Step("--pipeline-parallel", cut_stage, (stage, self.stages, self.cards // self.stages))
+            yield Step("--pipeline-parallel", cut_stage, (stage, self.stages, self.cards // self.stages, self.train))
 
     def steps(self, stage: int) -> Iterator[Step]:
         ranks, experts = self.tensor_parallel or 1, self.expert_parallel or 1

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from graphstore.analysis.blocks import find_blocks, weight_dependent
 from graphstore.analysis.results import Analysis
@@ -12,14 +12,42 @@ from graphstore.ir.graph import Graph
 from graphstore.ops.collectives import RECEIVE, SEND
 from graphstore.rewrites.draft import START, Draft, renumbered
 
+_LEAST_HEAD_IN_BLOCKS = 0.5
 
-def blocks_by_stage(count: int, stages: int) -> list[range]:
-    """As vLLM has it: evenly, and what is left over goes to the stages before the last, which also has the head."""
+
+def blocks_by_stage(analysis: Analysis, stages: int, for_training: bool) -> list[range]:
+    count = len(find_blocks(analysis))
+    sizes = _balanced(count, _head_in_blocks(analysis), stages) if for_training else _even(count, stages)
+    return [range(end - size, end) for end, size in zip(accumulate(sizes), sizes)]
+
+
+def _even(count: int, stages: int) -> list[int]:
+    """As vLLM has it: what is left over goes to the stages before the last, which also has the head."""
     sizes = [count // stages] * stages
     for stage in range(stages - 1 - count % stages, stages - 1):
         sizes[stage] += 1
-    ends = list(accumulate(sizes))
-    return [range(end - size, end) for end, size in zip(ends, sizes)]
+    return sizes
+
+
+def _balanced(count: int, head: float, stages: int) -> list[int]:
+    """As nanotron has it, a stage takes blocks until it is past its share of the work. A small head does not count."""
+    if head < _LEAST_HEAD_IN_BLOCKS:
+        each, over = divmod(count, stages)
+        return [each + 1] * over + [each] * (stages - over)
+    ends = [min(max(int(stage * (count + head) / stages) + 1, stage), count) for stage in range(1, stages)]
+    return [end - start for start, end in pairwise([0, *ends, count])]
+
+
+def _head_in_blocks(analysis: Analysis) -> float:
+    """How many blocks do as much work as what follows the last. Attention is left out, so that no size matters."""
+    blocks, flowing, steps = find_blocks(analysis), weight_dependent(analysis), analysis.structure.steps
+    work = {
+        node_id: cost.macs or 0
+        for node_id, cost in enumerate(analysis.costs.nodes)
+        if cost.family in ("matmul", "convolution") and not flowing.issuperset(analysis.topology.reads[node_id])
+    }
+    head = sum(macs for node_id, macs in work.items() if steps[node_id] > steps[blocks[-1][-1]])
+    return head * len(blocks) / max(sum(work.get(n, 0) for block in blocks for n in block), 1)
 
 
 def block_kinds(analysis: Analysis) -> list[Hashable]:
@@ -39,29 +67,33 @@ def block_kinds(analysis: Analysis) -> list[Hashable]:
     return [numbers.setdefault(kind, len(numbers)) for kind in kinds]
 
 
-def distinct_stages(analysis: Analysis, stages: int) -> dict[int, int]:
-    """The first stage of each kind, with how many there are of it."""
+def distinct_stages(analysis: Analysis, stages: int, for_training: bool) -> dict[int, int]:
+    """The first stage of each kind, with how many there are of it.
+
+    Training goes at the pace of the slowest stage, so one that has only some of the first's blocks counts as the first.
+    """
     kinds = block_kinds(analysis)
     if not kinds:
         return {0: 1}
+    held = [Counter(kinds[blocks.start : blocks.stop]) for blocks in blocks_by_stage(analysis, stages, for_training)]
     firsts: dict[Hashable, int] = {}
-    alike = [
-        firsts.setdefault(
-            (stage == 0, stage == stages - 1, *sorted(map(str, kinds[blocks.start : blocks.stop]))), stage
-        )
-        for stage, blocks in enumerate(blocks_by_stage(len(kinds), stages))
-    ]
-    return dict(Counter(alike))
+    alike = Counter[int]()
+    for stage, own in enumerate(held):
+        if for_training and stage < stages - 1 and own <= held[0]:
+            alike[0] += 1
+        else:
+            alike[firsts.setdefault((stage == 0, stage == stages - 1, frozenset(own.items())), stage)] += 1
+    return dict(alike)
 
 
-def cut_stage(draft: Draft, stage: int, stages: int, stride: int) -> Graph:
+def cut_stage(draft: Draft, stage: int, stages: int, stride: int, for_training: bool) -> Graph:
     """One stage's nodes. It receives the results that it needs, and makes masks and positions again."""
     blocks = find_blocks(draft.analysis)
     if not blocks:
         raise NotApplicableError("it has no repeated blocks to cut between")
     steps = draft.analysis.structure.steps
     starts = [*(int(steps[block[0]]) for block in blocks), int(steps[blocks[-1][-1]]) + 1]
-    own = blocks_by_stage(len(blocks), stages)[stage]
+    own = blocks_by_stage(draft.analysis, stages, for_training)[stage]
     first, end = starts[own.start] if stage else 0, starts[own.stop] if stage < stages - 1 else len(steps)
     flowing = weight_dependent(draft.analysis)
     made = {

@@ -79,13 +79,29 @@ def test_a_stage_holds_a_micro_batch_for_each_stage_after_it(variant, llama):
     one, two, many = (variant(config, dims=DIMS, train=True, pipeline_parallel=4, micro_batches=n) for n in (1, 2, 8))
     assert many.params == 2 * LAYER + TABLE and "stage 0 of 4" in " ".join(many.graph.assumptions)
     stages = [each.deriver.stages(each.recipe, Sizes()) for each in (one, two, many)]
-    assert [(stage.number, stage.alike) for stage in stages[0]] == [(0, 1), (1, 2), (3, 1)]
+    assert [(stage.number, stage.alike) for stage in stages[0]] == [(0, 3), (3, 1)]
     held = [{t.name: t.declared_shape for t in each[0].terms[0][1].graph.tensors}.get("in_flight") for each in stages]
     assert held == [None, (1, held[1][1]), (3, held[1][1])]
     assert held[1][1] > 2 * TOKENS * 3 * 128 * 2  # more than the feed-forward's three results, in two layers
     assert many.link_bytes == 8 * TOKENS * 64 * 2
     whole = variant(config, dims=DIMS, train=True)
     assert sum(stage.alike * stage.total("macs") for stage in stages[2]) == 8 * whole.macs
+
+
+def test_a_large_head_takes_the_place_of_blocks_in_the_last_stage(variant, llama):
+    # The head has the work of 3.76 blocks, so the first stage's share is (8 + 3.76) / 2.
+    first = variant(llama | {"num_hidden_layers": 8, "vocab_size": 2048}, train=True, pipeline_parallel=2, dims={"seq": 4})
+    stages = first.deriver.stages(first.recipe, Sizes())
+    assert [stage.total("params") for stage in stages] == [6 * LAYER + 2048 * 64, 2 * LAYER + 2048 * 64 + 64]
+
+
+@pytest.mark.parametrize("ranks", [2, 8, 32])
+def test_short_graphs_give_the_peak_of_the_whole_model(variant, llama, ranks):
+    sizes = {"num_hidden_layers": 12, "num_attention_heads": 32, "num_key_value_heads": 32, "intermediate_size": 224}
+    config = llama | sizes | {"vocab_size": 1024}
+    whole = variant(config, dims={"seq": 1024}, train=True, fuse=True, gradients="fp32", tensor_parallel=ranks)
+    (stage,) = whole.deriver.stages(whole.recipe, Sizes())
+    assert stage.total("footprint_bytes") == pytest.approx(whole.footprint_bytes, rel=0.1)
 
 
 def test_sequence_parallelism_leaves_a_rank_its_share_of_what_is_saved(variant, llama):
