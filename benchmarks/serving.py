@@ -36,6 +36,7 @@ _SPREADS = Constants(
     attention_launch_us=(0.5, 0.1, 0.05), experts_launch_us=(0.5, 0.1, 0.05), host_launch_us=(0.5, 0.2, _FIXED),
     linear_peak_share=(0.15, 0.05, 0.05), experts_peak_share=(0.5, 0.05, 0.05), attention_peak_share=(0.4, 0.05, 0.05),
     experts_gain_power=(0.5, _FIXED, _FIXED), bandwidth_share=(0.2, 0.05, 0.05),
+    experts_half_peak_width=(0.7, _FIXED, _FIXED), experts_half_bandwidth_width=(0.7, _FIXED, _FIXED),
     experts_bandwidth_share=(0.2, 0.05, 0.05), attention_bandwidth_share=(0.3, 0.05, 0.05), hop_us=(0.5, 0.1, 0.05),
     link_share=(0.4, 0.05, 0.05), front_end_ms=(_FIXED,) * 3, front_end_request_ms=(0.7, 0.5, _FIXED),
     crowding=(_FIXED,) * 3, stall_share=(0.1, 0.05, _FIXED),

@@ -294,7 +294,7 @@ _table("calibrations", "What `calibrate` fitted: a row for each device, runtime,
 
 _table("server_calibrations", "What `calibrate` fitted to a server's times: a row for each device and runtime.", {
     **_RUN,
-    "constants": (Map(_TEXT, _REAL), "The costs of steps, kernels and collectives, and the shares of the peaks reached."),
+    "constants": (Map(_TEXT, _REAL), "The costs of steps, kernels and collectives, and their shares of the peaks."),
     "first_token_ratio": (_REAL, "80% of times to the first token are within this factor of their prediction."),
     "next_token_ratio": (_REAL, "The same for each further token."),
     "measurement_count": (_ID, "Number of runs in the fit."),

@@ -13,7 +13,7 @@ _METADATA = ["device", "runtime"]
 
 
 def is_bench_result(headings: Sequence[str]) -> bool:
-    return _MARKS <= set(headings)
+    return set(headings) >= _MARKS
 
 
 def bench_lines(path: Path, lines: list[list[str]], model: str | None) -> list[list[str]]:

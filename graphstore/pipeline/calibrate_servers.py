@@ -191,5 +191,5 @@ def _scores(bases: Array, errors: Array, shipped_ratio: float) -> dict[str, Any]
         scores |= {"median_error": median_error(errors), "worst_models": worst}
     if count >= _MODELS_FOR_INTERVAL:
         return scores | {"interval_ratio": interval_ratio(errors)}
-    advice = f"`throughput` and `size` now use it. The shipped interval stays until {_MODELS_FOR_INTERVAL} models are measured"
+    advice = f"`throughput` and `size` now use it. An interval of its own takes {_MODELS_FOR_INTERVAL} models"
     return scores | {"advice": advice}

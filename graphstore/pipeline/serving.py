@@ -46,7 +46,7 @@ def is_decoder(graph: Graph) -> bool:
     if lacks_base(graph):
         return recipe.serving
     sizes = Sizes({"batch": 1, "seq": 1, "past": 0})
-    return not recipe.train and DECODER_FLAGS <= Binder(graph.base or graph, sizes).binding.accepted_flags
+    return not recipe.train and Binder(graph.base or graph, sizes).binding.accepted_flags >= DECODER_FLAGS
 
 
 def served(graph: Graph) -> Served:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -145,7 +146,7 @@ def _search(stored: StoredModel, targets: Targets, choices: Choices, cards: list
             raise ModelError(NO_BASE)
         if not is_decoder(graph):
             raise ModelError(f"it is no decoder to serve: it {NO_DECODER}, or it trains. For training, give --train")
-        own = replace(recipe_of(graph), serving=True, fuse=True, **dict.fromkeys(_LAYOUT))
+        own = replace(recipe_of(graph), serving=True, fuse=True)
         search = _Search(deriver_of(graph), targets, server)
         for recipe, able in search.precisions(own, choices, cards):
             result.points += search.rows(recipe, able)
@@ -171,7 +172,7 @@ class _Search:
 
     def precisions(self, own: Recipe, choices: Choices, cards: list[_Card]) -> Iterator[tuple[Recipe, list[_Card]]]:
         """Each with the cards to try it on. Unasked: as it is, and each narrower type that a card computes in."""
-        kinds: dict[str | None, list[_Card]] = dict.fromkeys(choices.weights or [own.weights], cards)
+        kinds: dict[str | None, list[_Card]] = dict.fromkeys(choices.weights, cards) or {own.weights: cards}
         stored = DTYPES[self._own_weights]
         for name, (bits, dtype) in () if choices.weights or own.weights else _QUANTISED.items():
             able = [card for card in cards if _computes_in(card.device, dtype)]
@@ -179,27 +180,43 @@ class _Search:
                 kinds[name] = able
         for weights, able in kinds.items():
             is_unasked = weights in _QUANTISED and not choices.weights and not own.kv
-            for kv in choices.kv or ["fp8" if is_unasked else own.kv]:
-                yield replace(own, weights=weights, kv=kv).checked(), able
+            caches: list[str | None] = [*choices.kv] or ["fp8" if is_unasked else own.kv]
+            yield from ((replace(own, weights=weights, kv=kv).checked(), able) for kv in caches)
 
     def rows(self, precision: Recipe, cards: list[_Card]) -> Iterator[dict[str, Any]]:
-        for ranks in _RANKS:
-            for experts in dict.fromkeys([1, ranks] if self._has_experts else [1]):
-                short = cards
-                for stages in (stages for stages in _STAGES if ranks * stages <= self._targets.max_cards):
-                    counts = [count if count > 1 else None for count in (ranks, experts, stages)]
-                    recipe = replace(precision, tensor_parallel=counts[0], expert_parallel=counts[1])
-                    recipe = replace(recipe, pipeline_parallel=counts[2])
-                    deployments = self._deployments(recipe, short)
-                    yield from (self._row(recipe, card, deployment) for card, deployment in deployments)
-                    # A pipeline makes no token faster, so a longer one is tried only where memory is short.
-                    short = [card for card, deployment in deployments if (deployment.held or 0) < self._targets.users]
-                    if not short:
-                        break
+        """A pipeline makes no token faster, so a longer one is tried only where memory is short and it could win."""
+        splits = [(ranks, experts) for ranks in _RANKS for experts in ([1, ranks] if self._has_experts else [1])]
+        short, weight_bytes = dict.fromkeys(splits, cards), dict.fromkeys(splits, 0)
+        fewest = {card.device.name: self._targets.max_cards for card in cards}
+        for stages, split in product(_STAGES, short):
+            recipe = _laid_out(precision, *split, stages)
+            able = [card for card in short[split] if weight_bytes[split] < stages * capacity_of(card.device)]
+            short[split] = [card for card in short[split] if card not in able]
+            if stages > 1:
+                able = [card for card in able if recipe.cards <= fewest[card.device.name]]
+            if not able or recipe.cards > self._targets.max_cards:
+                continue
+            for card, deployment in self._deployments(recipe, able):
+                yield (row := self._row(recipe, card, deployment))
+                weight_bytes[split] = weight_bytes[split] or deployment.memory.weight_bytes
+                if row["meets_targets"]:
+                    fewest[card.device.name] = min(fewest[card.device.name], row["cards"])
+                if self._lacks_memory(card, deployment):
+                    short[split].append(card)
+
+    def _lacks_memory(self, card: _Card, deployment: Deployment) -> bool:
+        """Whether it would serve more users in time if it could hold them."""
+        held = deployment.held
+        if not held:
+            return True
+        (times,) = deployment.time_columns(card.calibration, [held])
+        return held < self._targets.users and _verdict(times | {"fits": True}, self._targets)["meets_targets"]
 
     def _deployments(self, recipe: Recipe, cards: list[_Card]) -> list[tuple[_Card, Deployment]]:
         try:
-            requests = Decoder(partial(self._deriver.stages, recipe)).requests(*self._targets[1:3])
+            requests = Decoder(partial(self._deriver.stages, recipe)).requests(
+                self._targets.prompt, self._targets.generate
+            )
         except ModelError as error:
             self.refusals.append(str(error))
             return []
@@ -238,6 +255,11 @@ class _Search:
             "derive_flags": recipe.text.replace("float8e4m3fn", "fp8"),
             "note": sentences([*deployment.caveats(card.calibration), *deployment.requests.assumptions]),
         }
+
+
+def _laid_out(recipe: Recipe, *counts: int) -> Recipe:
+    ranks, experts, stages = (count if count > 1 else None for count in counts)
+    return replace(recipe, tensor_parallel=ranks, expert_parallel=experts, pipeline_parallel=stages)
 
 
 def _computes_in(device: Device, dtype: str) -> bool:

@@ -34,6 +34,9 @@ class Constants(NamedTuple):
     attention_peak_share: Any = 0.45
     # An expert's products are small, so a type whose peak is n times that of 16 bits gains only n to this power.
     experts_gain_power: Any = 0.3
+    # An expert that is split this narrow reaches half of its share of the peak, or of the bandwidth.
+    experts_half_peak_width: Any = 200
+    experts_half_bandwidth_width: Any = 30
     # The shares of the bandwidth.
     bandwidth_share: Any = 0.8
     experts_bandwidth_share: Any = 0.75
@@ -112,9 +115,11 @@ def step_parts(c: Constants, load: Load, decoding: Any, prompts: Any) -> Parts:
     prefill, decode = load.prefill, load.decode
     tokens = decoding + prompts * load.prompt
     experts_share = c.experts_peak_share * decode.experts_speedup ** (c.experts_gain_power - 1)
+    experts_share = experts_share / (1 + c.experts_half_peak_width * decode.experts_narrowness)
+    experts_bandwidth = c.experts_bandwidth_share / (1 + c.experts_half_bandwidth_width * decode.experts_narrowness)
     classes = {
         LINEAR: (c.launch_us, c.linear_peak_share, c.bandwidth_share, 1),
-        EXPERTS: (c.experts_launch_us, experts_share, c.experts_bandwidth_share, 1 - decode.unread_share**tokens),
+        EXPERTS: (c.experts_launch_us, experts_share, experts_bandwidth, 1 - decode.unread_share**tokens),
         ATTENTION: (c.attention_launch_us, c.attention_peak_share, c.attention_bandwidth_share, 1),
         LIGHT: (c.launch_us, 1, c.bandwidth_share, 1),
     }

@@ -1,5 +1,6 @@
 """The work of a decoder's step, by class of kernel, in a form that scales to any number of requests."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -34,6 +35,8 @@ class Step(NamedTuple):
     unread_share: Array
     # The peak for the experts' type over that for 16 bits.
     experts_speedup: Array
+    # One over the width of an expert's share on a card.
+    experts_narrowness: Array
     hops: Array
     link_seconds: Array
 
@@ -48,6 +51,7 @@ class Work(NamedTuple):
     traffic_bytes: Array
     quantisations: float
     unread_share: float
+    experts_narrowness: float
     collectives: list[Collective]
 
     def missing_rates(self, device: Device) -> list[str]:
@@ -72,6 +76,7 @@ class Work(NamedTuple):
             np.array(self.quantisations),
             np.array(self.unread_share),
             np.array(max(speedup, 1.0)),
+            np.array(self.experts_narrowness),
             np.array(sum(group.hops(device) for group in self.collectives), np.float64),
             np.array(sum(group.seconds(device) or np.nan for group in self.collectives), np.float64),
         )
@@ -80,11 +85,12 @@ class Work(NamedTuple):
 class _Kernel(NamedTuple):
     kind: int
     dtype: str
-    launches: int
+    launches: float
     flops: int
     weight_bytes: float
     traffic_bytes: float
-    unread_share: float
+    unread_share: float = 0
+    narrowness: float = 0
 
 
 def work_of(stages: Sequence[Stage], requests: int, tokens: int) -> Work:
@@ -92,13 +98,13 @@ def work_of(stages: Sequence[Stage], requests: int, tokens: int) -> Work:
     launches, weights, traffic = np.zeros((3, _CLASS_COUNT))
     flops: dict[tuple[int, str], float] = defaultdict(float)
     sent, exchanges = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
-    quantisations = unread_share = 0.0
+    quantisations = unread_share = narrowness = 0.0
     for factor, analysis in ((stage.alike * f, analysis) for stage in stages for f, analysis in stage.terms):
         for kernel in _kernels(analysis, tokens):
             launches[kernel.kind] += factor * kernel.launches
             weights[kernel.kind] += factor * kernel.weight_bytes
             traffic[kernel.kind] += factor * kernel.traffic_bytes / requests
-            unread_share = max(unread_share, kernel.unread_share)
+            unread_share, narrowness = max(unread_share, kernel.unread_share), max(narrowness, kernel.narrowness)
             if kernel.kind in (LINEAR, EXPERTS) and kernel.dtype.startswith(_QUANTISED):
                 quantisations += factor * kernel.launches
             if kernel.kind != LIGHT:
@@ -107,7 +113,7 @@ def work_of(stages: Sequence[Stage], requests: int, tokens: int) -> Work:
             exchanges[group.ranks, group.stride] += factor * int(group.launches)
             sent[group.ranks, group.stride] += factor * int(group.link_bytes)
     collectives = [Collective(*group, count, sent[group] / requests) for group, count in exchanges.items() if count]
-    return Work(launches, dict(flops), weights, traffic, quantisations, unread_share, collectives)
+    return Work(launches, dict(flops), weights, traffic, quantisations, unread_share, narrowness, collectives)
 
 
 def _kernels(analysis: Analysis, tokens: int) -> Iterator[_Kernel]:
@@ -137,24 +143,28 @@ def _kernel(analysis: Analysis, node_ids: list[int], leader: int, tokens: int) -
     moved = sum((costs[n].bytes_read or 0) + (costs[n].bytes_written or 0) for n in node_ids)
     runs, dtype = cost.executions or 1, cost.dtype or ""
     if not cost.macs:
-        return _Kernel(LIGHT, dtype, runs, 0, 0, moved, 0)
+        return _Kernel(LIGHT, dtype, runs, 0, 0, moved)
     flops = sum(costs[n].flops or 0 for n in node_ids)
-    weights = runs * sum(_weight_bytes(analysis, n) for n in node_ids)
-    active_share = analysis.structure.rules[leader].weights.active_share
-    if active_share and UNIFORM_ROUTING in op.attributes:
-        # With no tensor parallelism, the experts take the tokens of all ranks.
-        rows = (op.input(0).elements or 0) / (op.input(0).shape[-1] or 1)
-        unread = float(1 - active_share(op)) ** max(rows / tokens, 1)
-        return _Kernel(EXPERTS, dtype, runs, flops, weights, max(moved - weights * (1 - unread**tokens), 0), unread)
+    weights = runs * sum(analysis.shapes.specs[t].bytes or 0 for n in node_ids for t in _weights_of(analysis, n))
+    rule = analysis.structure.rules[leader]
+    if rule.weights.active_share and UNIFORM_ROUTING in op.attributes:
+        unread = float(1 - rule.weights.active_share(op))
+        if rule.op == "MoE":  # with no tensor parallelism, it takes the tokens of all ranks
+            unread **= max(math.prod(op.input(0).shape[:-1]) / tokens, 1)
+        stacks = [analysis.shapes.specs[t].shape or () for t in _weights_of(analysis, leader, ("weight",))]
+        width = min((size for shape in stacks if len(shape) == 3 for size in shape[1:] if size), default=math.inf)
+        traffic = max(moved - weights * (1 - unread**tokens), 0)
+        # A layer of experts has two products, whether it is one node or two.
+        return _Kernel(EXPERTS, dtype, runs * rule.layers / 2, flops, weights, traffic, unread, 1 / width)
     weights = min(weights, moved)
-    return _Kernel(ATTENTION if cost.family == "attention" else LINEAR, dtype, runs, flops, weights, moved - weights, 0)
+    return _Kernel(ATTENTION if cost.family == "attention" else LINEAR, dtype, runs, flops, weights, moved - weights)
 
 
-def _weight_bytes(analysis: Analysis, node_id: int) -> int:
-    """What it reads of stored tensors, and of those that follow from them alone."""
+def _weights_of(analysis: Analysis, node_id: int, roles: Sequence[str] = _STORED) -> list[int]:
+    """The stored tensors that it reads, and those that follow from them alone."""
     costs, producers = analysis.costs, analysis.topology.producers
-    return sum(
-        analysis.shapes.specs[t].bytes or 0
+    return [
+        t
         for t in analysis.topology.reads[node_id]
-        if (costs.is_folded[maker] if (maker := producers[t]) is not None else costs.roles[t] in _STORED)
-    )
+        if (costs.is_folded[maker] if (maker := producers[t]) is not None else costs.roles[t] in roles)
+    ]

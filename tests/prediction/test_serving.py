@@ -18,7 +18,7 @@ IDEAL = Constants(*(1 if name.endswith(("share", "power")) else 0 for name in Co
 def load(requests, running, prompt=100, generate=50):
     """Reading the weights takes 10 ms, a request's cache 1 ms, and a prompt's attention 30 ms."""
     none, attention = np.zeros(4), np.array([0, 0, 1.0, 0])
-    weights, rest = np.array([0.01, 0, 0, 0]), map(np.array, (0, 0, 1, 0, 0))
+    weights, rest = np.array([0.01, 0, 0, 0]), map(np.array, (0, 0, 1, 0, 0, 0))
     decode = Step(none, none, weights, 0.001 * attention, *rest)
     prefill = decode._replace(traffic_seconds=0.03 * attention)
     return Load(prefill, decode, *map(np.float64, (prompt, generate, requests, running, 1)))
