@@ -22,6 +22,7 @@ from graphstore.db.statement import query_errors
 from graphstore.errors import GraphstoreError, ModelError, some_names
 from graphstore.metrics import LATENCY
 from graphstore.pipeline.batch import FlagCheck
+from graphstore.pipeline.predict_training import predict_steps, training_variants
 from graphstore.pipeline.recost import analyser, tasks_on_models
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task, run_in_order
 from graphstore.prediction.calibration import LEAST_MODELS, Calibration, calibrate, families_of
@@ -227,8 +228,29 @@ def _most_unlike(connection: Connection, measured: set[str]) -> list[str]:
 
 
 def predict_models(database: Database, model_ids: list[int], asked: Run, sizes: Sizes, workers: Workers) -> Result:
-    """A model that is stored at these sizes is read in SQL. Any other is costed at them, and nothing is stored."""
-    flags = FlagCheck(sizes)
+    """Nothing is stored. The rows of training steps have more columns."""
+    flags, steps = FlagCheck(sizes), training_variants(database, model_ids)
+    tables = [predict_steps(database, steps, asked, sizes, workers, flags)] if steps else []
+    others = sorted(set(model_ids) - set(steps))
+    if steps and others and not _has_calibration(database, asked):
+        database.notify(f"Warning: only training steps are predicted, since there is no calibration for {asked}")
+    elif others or not steps:
+        tables.insert(0, _predict_passes(database, others, asked, sizes, workers, flags))
+    if problem := flags.problem():
+        raise GraphstoreError(problem)
+    table = pa.concat_tables(tables, promote_options="permissive")
+    return Result(table.sort_by("model") if steps else table)
+
+
+def _has_calibration(database: Database, asked: Run) -> bool:
+    with database.reading() as connection, query_errors(connection):
+        return bool(connection.execute("FROM _calibrations($1, $2, $3) LIMIT 1", asked.parameters).fetchall())
+
+
+def _predict_passes(
+    database: Database, model_ids: list[int], asked: Run, sizes: Sizes, workers: Workers, flags: FlagCheck
+) -> pa.Table:
+    """A model that is stored at these sizes is read in SQL. Any other is costed at them."""
     with database.reading() as connection, query_errors(connection):
         connection.execute("SELECT _is_calibrated($1, $2, $3)", asked.parameters).fetchall()
         query = f"SELECT model_id, dims, unknown_reason FROM _predictable(NULL, true) WHERE {among(model_ids)}"
@@ -239,14 +261,12 @@ def predict_models(database: Database, model_ids: list[int], asked: Run, sizes: 
     done = _work_of(database, {row[0]: [sizes] for row in rows if row[0] not in as_stored}, True, workers)
     for _, result in done.values():
         flags.note(result.accepted_flags)
-    if problem := flags.problem():
-        raise GraphstoreError(problem)
     models, work = _as_tables({(i, record.name): result.points[0]["work"] for i, (record, result) in done.items()})
     with database.reading(shared=False) as connection, query_errors(connection):
         connection.register("_resized_models", models)
         connection.register("_resized_work", work)
         query = _PREDICTIONS.format(models=among(as_stored))
-        return Result(connection.sql(query, params=asked.parameters).to_arrow_table())
+        return connection.sql(query, params=asked.parameters).to_arrow_table()
 
 
 def _as_tables(works: Mapping[tuple[int, str], _Work]) -> tuple[pa.Table, pa.Table]:

@@ -22,17 +22,17 @@ from graphstore.pipeline.resizing import resized
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task, run_in_order
 from graphstore.prediction.training import RUNTIME, Verdict, verdict_on
 from graphstore.prediction.training_time import StepTime
-from graphstore.rewrites import Recipe
+from graphstore.rewrites import Deriver, Recipe
 from graphstore.rewrites.deriver import Stage
 
 _REAL = pa.float64()
 TIME_COLUMNS = dict.fromkeys(["latency_ms", "low_ms", "high_ms"], _REAL)
-PART_COLUMNS = dict.fromkeys([f"{part}_ms" for part in StepTime._fields], _REAL)
+_PART_COLUMNS = dict.fromkeys([f"{part}_ms" for part in StepTime._fields], _REAL)
 _COLUMNS = (
     {"model": TEXT, "device": TEXT, "runtime": TEXT, "settings": pa.map_(TEXT, TEXT), "dims": SIZES}
     | TIME_COLUMNS
     | {"memory_bytes": COUNT, "fits": pa.bool_(), "note": TEXT}
-    | PART_COLUMNS
+    | _PART_COLUMNS
 )
 
 
@@ -64,30 +64,31 @@ def predict_steps(
     return result_of(rows, **_COLUMNS).to_arrow()
 
 
-def columns_of(verdict: Verdict) -> dict[str, Any]:
-    return verdict._asdict() | {name: 1000 * seconds for name, seconds in zip(PART_COLUMNS, verdict.parts or ())}
+def _columns_of(verdict: Verdict) -> dict[str, Any]:
+    return verdict._asdict() | {name: 1000 * seconds for name, seconds in zip(_PART_COLUMNS, verdict.parts or ())}
 
 
 def _predicted(stored: StoredModel, sizes: Sizes, device: Device) -> TaskResult:
     with guarded_task() as result:
         graph = stored.to_graph()
         recipe = Recipe.from_text(graph.recipe or "")
-        stages, fixed = _stages_at(graph, recipe, sizes)
+        stages, fixed = stages_at(deriver_of(graph), recipe, sizes) if graph.base else _as_stored(graph, recipe, sizes)
         binding = stages[0].terms[0][1].shapes.binding
         result.accepted_flags = binding.accepted_flags | {f"--dim {name}" for name in fixed}
         dims = sorted({**binding.standard_dims, **fixed}.items())
-        result.points = [columns_of(verdict_on(stages, recipe, device)) | {"dims": dims}]
+        result.points = [_columns_of(verdict_on(stages, recipe, device)) | {"dims": dims}]
     return result
 
 
-def _stages_at(graph: Graph, recipe: Recipe, sizes: Sizes) -> tuple[list[Stage], Mapping[str, int]]:
-    """With the sizes that the file fixes."""
-    if graph.base is None:
-        if recipe.stages > 1:
-            raise ModelError("it is one stage, and its base is not in the database. Ingest that, and derive it again")
-        analysis, fixed = analyser(graph)(sizes)
-        return [Stage(0, 1, [(1, analysis)])], fixed
-    deriver = deriver_of(graph)
+def stages_at(deriver: Deriver, recipe: Recipe, sizes: Sizes) -> tuple[list[Stage], Mapping[str, int]]:
+    """With those of the sizes that the model's file fixes."""
     base = deriver.base_at(sizes)
     fixed = resized(base.graph, sizes, base).fixed
     return deriver.stages(recipe, sizes), fixed
+
+
+def _as_stored(graph: Graph, recipe: Recipe, sizes: Sizes) -> tuple[list[Stage], Mapping[str, int]]:
+    if recipe.stages > 1:
+        raise ModelError("it is one stage, and its base is not in the database. Ingest that, and derive it again")
+    analysis, fixed = analyser(graph)(sizes)
+    return [Stage(0, 1, [(1, analysis)])], fixed

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from graphstore.db.devices import Device
 from graphstore.errors import ModelError
-from graphstore.prediction.training_memory import training_memory
-from graphstore.prediction.training_time import MEASURED_DEVICE, TRAINER, StepTime, interval
+from graphstore.prediction.training_memory import ALLOCATOR, held_in
+from graphstore.prediction.training_time import INTERVALS, MEASURED_DEVICE, TRAINER, StepTime, reach_of
 from graphstore.prediction.training_work import work_of
 from graphstore.rewrites import Recipe
 from graphstore.rewrites.deriver import Stage
 
 RUNTIME = "torch"
+# For each way in which a step is unlike the measured ones. No published run backs this factor.
+_WIDENING = 1.3
+# Of the time, before the note speaks of it.
+_NOTABLE_STALL = 0.2
 
 
 class Verdict(NamedTuple):
@@ -27,17 +31,21 @@ class Verdict(NamedTuple):
 
 def verdict_on(stages: Sequence[Stage], recipe: Recipe, device: Device) -> Verdict:
     """Raises ModelError if the step cannot run, or its memory is unknown."""
-    memory = training_memory(stages, recipe)
+    held = held_in(stages, recipe)
+    memory = held.footprint + ALLOCATOR.overhead_bytes(held, device)
     fits = None if device.capacity_bytes is None else memory <= device.capacity_bytes
     try:
-        parts = TRAINER.step(work_of(stages, recipe, device), recipe)
+        work = work_of(stages, recipe, device)
     except ModelError as error:
         return Verdict(memory, fits, note=str(error))
-    notes = _unlike_the_measured(stages, recipe, device)
-    latency = 1000 * sum(parts)
-    low, high = interval(parts, len(notes))
-    note = f"its constants are borrowed from runs {' and '.join(notes)}" if notes else None
-    return Verdict(memory, fits, parts, latency, latency * low, latency * high, note)
+    parts, unlike = TRAINER.step(work, recipe), _unlike_the_measured(stages, recipe, device)
+    latency, unstalled = 1000 * sum(parts), 1000 * sum(TRAINER._replace(stall_seconds=0).step(work, recipe))
+    (low, high), widening = INTERVALS[reach_of(recipe, device)], _WIDENING ** len(unlike)
+    notes = [f"The constants are borrowed from runs {' '.join(unlike)}"] if unlike else []
+    if unstalled < (1 - _NOTABLE_STALL) * latency:
+        notes.append("Tensor parallelism stalled in the measured pipelines across nodes; the low end has no stall")
+    lowest = min(latency * low, unstalled) / widening
+    return Verdict(memory, fits, parts, latency, lowest, latency * high * widening, ". ".join(notes) or None)
 
 
 def _unlike_the_measured(stages: Sequence[Stage], recipe: Recipe, device: Device) -> list[str]:

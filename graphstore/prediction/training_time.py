@@ -6,9 +6,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphstore.db.devices import Device
 from graphstore.prediction.training_work import Exchanges, StageWork
 from graphstore.rewrites import Recipe
 
+MEASURED_DEVICE = "h100-sxm"
 # FlashAttention 2 reaches about half of what a plain product does (Dao, 2023).
 _ATTENTION_SLOWDOWN = 2
 _LAUNCH_SECONDS = 15e-6
@@ -65,4 +67,13 @@ class Trainer(NamedTuple):
         return sending + exchanges.network_hops * self.hop_seconds
 
 
-TRAINER = Trainer(0.7, 0.7, 0.7, 0.3, 2e-4, 5e-5, 2e-4)
+def reach_of(recipe: Recipe, device: Device) -> str:
+    """A key of `INTERVALS`."""
+    if not device.spans_nodes(recipe.cards):
+        return "node"
+    return "pipeline" if recipe.stages > 1 else "network"
+
+
+TRAINER = Trainer(0.68, 0.75, 0.9, 0.33, 3e-4, 5e-5, 2.4e-4)
+# Four measured times in five lie between these multiples of the prediction, for a model left out of the fit.
+INTERVALS = {"node": (0.8, 1.3), "network": (0.7, 1.7), "pipeline": (0.6, 4)}

@@ -55,7 +55,7 @@ def _stage_work(stage: Stage, recipe: Recipe, device: Device) -> StageWork:
         for name, amount in _kernel_amounts(analysis, device):
             sums[name] += factor * amount
         for node_id, collective in collectives_of(analysis).items():
-            purpose = _purpose(analysis, node_id, collective, recipe)
+            purpose = purpose_of(analysis, node_id, collective, recipe)
             # The slowest link between two stages sets the pace of all.
             group = collective._replace(ranks=recipe.stages) if purpose == "neighbours" else collective
             exchanges[purpose] += factor * np.array(_timed(group, device))
@@ -103,7 +103,8 @@ def _peak(cost: NodeCost, device: Device) -> float:
     return peak
 
 
-def _purpose(analysis: Analysis, node_id: int, collective: Collective, recipe: Recipe) -> str:
+def purpose_of(analysis: Analysis, node_id: int, collective: Collective, recipe: Recipe) -> str:
+    """The field of `StageWork` that a collective adds to."""
     node = analysis.graph.nodes[node_id]
     if node.costed_as == SEND:
         return "neighbours"

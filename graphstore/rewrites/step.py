@@ -16,6 +16,8 @@ from graphstore.rewrites.draft import Draft
 
 # bitsandbytes keeps a float32 scale for each block of a state, and leaves a small tensor's state in float32.
 _STATE_BLOCK, _LEAST_QUANTISED = 256, 4096
+# The tensor that stands for all that the other micro-batches in a pipeline have saved.
+IN_FLIGHT = "in_flight"
 _NAMES = {"sgd": "SGD", "adam": "Adam", "adam8bit": "Adam"}
 
 
@@ -273,7 +275,7 @@ class _Step:
         """Puts the two passes in a loop over the micro-batches."""
         draft, opening = self.draft, list[Node]()
         if self.settings.in_flight > 1:
-            held = draft.add_tensor("in_flight", spec_of("uint8", (self.settings.in_flight - 1, self.saved_bytes())))
+            held = draft.add_tensor(IN_FLIGHT, spec_of("uint8", (self.settings.in_flight - 1, self.saved_bytes())))
             opening.append(self.node(None, IN_FLIGHT_NODE, [], [held], "forward"))
         graph = draft.finish()
         owner = len(opening) + len(graph.nodes)
