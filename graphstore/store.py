@@ -296,7 +296,8 @@ class Store:
         """The devices, precisions and layouts that serve `users` in time: the fewest cards first, or the cheapest.
 
         `price` is of one card of each device. If none meets the targets, the rows are the nearest, each with its
-        `shortfall`; `every` gives all that were tried. With `train`, they are the layouts that train on `cards`.
+        `shortfall`; `every` gives all that were tried, each with the `curve` of its rates at other batches.
+        With `train`, the rows are the layouts that train on `cards`.
         """
         from graphstore.pipeline.serving import devices_named
         from graphstore.pipeline.size import Choices, Targets, size_deployment

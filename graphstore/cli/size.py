@@ -90,11 +90,12 @@ def size_command(model: str, output: str | None, form: str, **settings: Any) -> 
         say(f"wrote {output}")
         rows = best_rows(rows)
     if form not in READABLE_FORMATS:
-        write_rows(sys.stdout, result.columns, [list(row.values()) for row in rows], form)
+        columns = [name for name in result.columns if name != "curve"]
+        write_rows(sys.stdout, columns, [[row[name] for name in columns] for row in rows], form)
     else:
         shown = [name for name in result.columns if name not in ("model", "note")]
         write_table(rows[:_MAX_ROWS_SHOWN], shown if settings["train"] else _serving_columns(rows), form)
-        write_more(sys.stdout, max(len(rows) - _MAX_ROWS_SHOWN, 0), form, ": --format csv gives all")
+        write_more(sys.stdout, max(len(rows) - _MAX_ROWS_SHOWN, 0), form, ": --format json gives all")
         say_notes([{"model": model} | row for row in rows[:_MAX_ROWS_SHOWN]])
     if not settings["train"]:
         _say_verdict(rows[0], settings["max_cards"], form)

@@ -70,7 +70,9 @@ def read_device(connection: Connection, name: str) -> Device:
         hint = did_you_mean(name, known) or " `graphstore device` lists them."
         raise QueryError(f"there is no device named {name!r}.{hint}")
     rows = [row for row in rows if row["device"] == (same or begun)[0]]
-    figures = rows[0] | {column: {row["dtype"]: row[column] for row in rows if row[column]} for column in _BY_DTYPE}
+    figures = dict(rows[0])
+    for column in _BY_DTYPE:
+        figures[column] = {row["dtype"]: row[column] for row in rows if row[column]}
     return Device(figures["device"], **{column: figures[column] for column in Device._fields[1:]})
 
 

@@ -53,6 +53,9 @@ _COLUMNS = {
     "price": pa.float64(),
     **dict.fromkeys(["derive_flags", "note"], TEXT),
 }
+# One replica's rates, from one user to all that it holds.
+_CURVE = {"curve": pa.list_(pa.struct({"batch": pa.int64(), **dict.fromkeys(_RATES[1:], pa.float64())}))}
+_MAX_CURVE_BATCH = 1024
 # Tensor parallelism stays within a node, where the links are fast.
 _RANKS = (1, 2, 4, 8)
 _STAGES = (1, 2, 4, 8, 16)
@@ -93,8 +96,8 @@ def size_deployment(database: Database, model_id: int, targets: Targets, choices
     task = partial(_search, targets=targets, choices=choices, cards=cards, server=server)
     ((model, result),) = results_of(database, [model_id], task, Workers(1))
     rows = sorted(({"model": model} | row for row in result.points), key=_rank)
-    rows = rows if every else best_rows(rows)
-    return result_of([list(map(row.get, _COLUMNS)) for row in rows], **_COLUMNS)
+    rows, columns = (rows, _COLUMNS | _CURVE) if every else (best_rows(rows), _COLUMNS)
+    return result_of([list(map(row.get, columns)) for row in rows], **columns)
 
 
 def _check(targets: Targets) -> None:
@@ -252,9 +255,19 @@ class _Search:
             "tokens_per_second_per_user": 1000 / row["next_token_ms"],
             "tokens_per_second_per_card": rate / cards,
             "price": None if card.price is None else card.price * cards,
+            "curve": _curve(deployment, card.calibration),
             "derive_flags": recipe.text.replace("float8e4m3fn", "fp8"),
             "note": sentences([*deployment.caveats(card.calibration), *deployment.requests.assumptions]),
         }
+
+
+def _curve(deployment: Deployment, calibration: ServerCalibration) -> list[tuple[int, float, float]]:
+    most = min(deployment.held or 0, _MAX_CURVE_BATCH)
+    batches = sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+    return [
+        (batch, 1000 / times["next_token_ms"], times["tokens_per_second"] / deployment.cards)
+        for batch, times in zip(batches, deployment.time_columns(calibration, batches))
+    ]
 
 
 def _laid_out(recipe: Recipe, *counts: int) -> Recipe:
