@@ -20,6 +20,7 @@ def analyse(graph: Graph, sizes: Sizes, earlier: Analysis | None = None) -> Anal
 def analyse_as_it_stands(graph: Graph, sizes: Sizes, earlier: Analysis | None = None) -> Analysis:
     """With the kernels that the graph has, and no others."""
     load_installed_rules()
-    structure = earlier.structure if earlier and earlier.structure.describes(graph) else Structure(graph)
+    known = earlier.structure if earlier else None
+    structure = known if known and known.describes(graph) else Structure(graph, known)
     shapes = infer_shapes(graph, structure, sizes)
     return Analysis(graph, structure.topology, shapes, cost_graph(structure, shapes), COST_VERSION, structure)

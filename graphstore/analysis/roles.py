@@ -157,6 +157,8 @@ class _Classifier:
         if tensor.name.endswith(_BUFFER_NAMES):
             return "buffer"
         found = [self.role_in(tensor_id, node_id, slot) for node_id, slot in uses]
+        if found == ["constant"]:  # most are, such as the sizes of a reshape
+            return "table" if tensor.is_stored and self.is_table(tensor_id, uses) else "constant"
         # What an operator's signature calls a scale is one, also where it is gathered or multiplied like a weight.
         if "quantization" in found and all(self.rules[n].weights.slots.get(slot) != "weight" for n, slot in uses):
             return "quantization"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from graphstore.fusions import kind_of
 from graphstore.ir.graph import Graph, Node
-from graphstore.ir.topology import topology_of
+from graphstore.ir.topology import Topology, topology_of
 from graphstore.ops.registry import Rule, traits_of
 from graphstore.ops.training import GRADIENT_NODES
 
@@ -18,6 +19,8 @@ _T = TypeVar("_T")
 Ids = NDArray[np.int32]
 # Stands for None among ids.
 NO_ID = -1
+_wiring_of = attrgetter("inputs", "outputs", "costed_as", "kernel", "parent", "branch", "bodies")
+_OF_WIRING = ("stored", "inputs", "outputs", "reads", "writes", "readers", "read_counts", "steps")
 
 
 def ids_of(values: Sequence[int | None]) -> Ids:
@@ -57,12 +60,25 @@ def _kind_of_gradient(node: Node) -> str | None:
     return kind_of(rule.op, rule.family)
 
 
+def _is_wired_alike(graph: Graph, other: Graph) -> bool:
+    return (
+        (graph.inputs, graph.outputs) == (other.inputs, other.outputs)
+        and list(map(_wiring_of, graph.nodes)) == list(map(_wiring_of, other.nodes))
+        and [tensor.is_stored for tensor in graph.tensors] == [tensor.is_stored for tensor in other.tensors]
+    )
+
+
 class Structure:
     """The graph must not change while this is in use."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, earlier: "Structure | None" = None) -> None:
+        """If `earlier` is of a graph that is wired alike, as after a change of types, the wiring is taken from it."""
         self.graph = graph
-        self.topology = topology_of(graph)
+        if earlier and _is_wired_alike(graph, earlier.graph):
+            self.topology: Topology = earlier.topology
+            vars(self).update({name: vars(earlier)[name] for name in _OF_WIRING if name in vars(earlier)})
+        else:
+            self.topology = topology_of(graph)
         operators = [node.costed_as for node in graph.nodes]
         self._rule_of = {operator: traits_of(operator) for operator in set(operators)}
         # By node id.

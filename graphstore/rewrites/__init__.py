@@ -1,4 +1,4 @@
-"""How a model is run, as functions from one valid graph to another. A `Recipe` names them, and a `Deriver` runs them."""
+"""How a model is run, as functions from one valid graph to another. A `Recipe` names them; a `Deriver` runs them."""
 
 from graphstore.rewrites.deriver import Deriver, Stage
 from graphstore.rewrites.recipe import Recipe

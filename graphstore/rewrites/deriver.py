@@ -165,7 +165,7 @@ class Deriver:
             return before._replace(skipped=(*before.skipped, (step.flag or "", str(error))))
         if graph is before.analysis.graph:
             return before
-        analysis = analyse_as_it_stands(graph, Sizes())
+        analysis = analyse_as_it_stands(graph, Sizes(), before.analysis)
         self.after_each(analysis)
         return before._replace(analysis=analysis)
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphstore.analysis.results import Analysis
 from graphstore.errors import ModelError, did_you_mean
 from graphstore.ir.dtypes import DTYPES, is_worth_keeping
-from graphstore.ir.graph import IN_PLACE, NO_ATTRIBUTES, Body, Graph, Node, Tensor, attributes_of
+from graphstore.ir.graph import IN_PLACE, NO_ATTRIBUTES, Body, Graph, Node, Tensor, attributes_of, changed
 from graphstore.ir.spec import Shape, Spec, spec_of, with_bytes
 from graphstore.ops.registry import Rule, is_in_place, is_view, nothing, traits_of
 
@@ -41,7 +41,7 @@ class Draft:
         self.assumptions = list(graph.assumptions)
         # Roles follow from uses, which a rewrite changes.
         self.tensors = [
-            replace(tensor, declared_role=role)
+            changed(tensor, declared_role=role)
             if tensor.declared_role is None and (tensor.is_stored or role in ("weight", "buffer", "cache"))
             else tensor
             for tensor, role in zip(graph.tensors, self.roles)
@@ -170,7 +170,7 @@ class Draft:
         """Writes down its type and shape, for a node that is no longer inferred."""
         if tensor_id is not None:
             spec = self.specs[tensor_id]
-            self.tensors[tensor_id] = replace(self.tensors[tensor_id], dtype=spec.dtype, declared_shape=spec.shape)
+            self.tensors[tensor_id] = changed(self.tensors[tensor_id], dtype=spec.dtype, declared_shape=spec.shape)
 
     def store(self, tensor_id: int) -> None:
         """Puts stored data in the place of the node that makes a tensor."""
@@ -178,7 +178,7 @@ class Draft:
         tensor, spec = self.tensors[tensor_id], self.specs[tensor_id]
         known = spec.known_value if is_worth_keeping(spec.dtype, spec.elements or 0) else None
         role, value = tensor.declared_role or "constant", None if known is None else known.tobytes()
-        self.tensors[tensor_id] = replace(tensor, is_stored=True, declared_role=role, value=value)
+        self.tensors[tensor_id] = changed(tensor, is_stored=True, declared_role=role, value=value)
         self._removed.add(self.topology.producers[tensor_id])
 
     def resize(self, tensor_id: int, shape: Shape) -> None:
@@ -193,7 +193,7 @@ class Draft:
             spec = with_bytes(spec, own_bytes := old.bytes * (spec.elements or 0) // old.elements)
         value = tensor.value[: spec.bytes] if tensor.value and len(tensor.value) >= (spec.bytes or 0) else None
         self.specs[tensor_id] = spec
-        self.tensors[tensor_id] = replace(
+        self.tensors[tensor_id] = changed(
             tensor, dtype=spec.dtype, declared_shape=declared, stored_bytes=own_bytes, value=value
         )
 
@@ -201,11 +201,11 @@ class Draft:
         """`size` is its bytes, where it has scales."""
         spec = spec_of(dtype, self.specs[tensor_id].shape)
         self.specs[tensor_id] = spec if size is None else with_bytes(spec, size)
-        self.tensors[tensor_id] = replace(self.tensors[tensor_id], dtype=dtype, stored_bytes=size, value=None)
+        self.tensors[tensor_id] = changed(self.tensors[tensor_id], dtype=dtype, stored_bytes=size, value=None)
 
     def note(self, tensor_id: int, values: dict[str, Any]) -> None:
         tensor = self.tensors[tensor_id]
-        self.tensors[tensor_id] = replace(tensor, metadata=(tensor.metadata or {}) | values)
+        self.tensors[tensor_id] = changed(tensor, metadata=(tensor.metadata or {}) | values)
 
     def annotate(self, node_id: int, values: dict[str, Any]) -> None:
         """None takes an attribute away."""
@@ -213,11 +213,11 @@ class Draft:
         merged = {
             name: value for name, value in (node.attributes | values).items() if values.get(name, ...) is not None
         }
-        self.nodes[node_id] = replace(node, attributes=attributes_of(merged))
+        self.nodes[node_id] = changed(node, attributes=attributes_of(merged))
 
     def become(self, node_id: int, operator: str, **changes: Any) -> None:
         """Makes a node follow one of graphstore's own operators, whose results are declared."""
-        self.nodes[node_id] = replace(self.nodes[node_id], costed_as=operator, opset=None, **changes)
+        self.nodes[node_id] = changed(self.nodes[node_id], costed_as=operator, opset=None, **changes)
         for tensor_id in self.nodes[node_id].outputs:
             self.declare(tensor_id)
 
@@ -225,7 +225,7 @@ class Draft:
         inputs = list(self.nodes[node_id].inputs)
         inputs += [None] * (slot + 1 - len(inputs))
         inputs[slot] = tensor_id
-        self.nodes[node_id] = replace(self.nodes[node_id], inputs=tuple(inputs))
+        self.nodes[node_id] = changed(self.nodes[node_id], inputs=tuple(inputs))
 
     def new_node(
         self,
@@ -256,8 +256,8 @@ class Draft:
     def take_over_output(self, old: int, new: int) -> None:
         self.outputs = [new if t == old else t for t in self.outputs]
         name = self.tensors[old].name
-        self.tensors[old] = replace(self.tensors[old], name=f"{name}.part")
-        self.tensors[new] = replace(self.tensors[new], name=name)
+        self.tensors[old] = changed(self.tensors[old], name=f"{name}.part")
+        self.tensors[new] = changed(self.tensors[new], name=name)
 
     def remove(self, node_id: int) -> None:
         self._removed.add(node_id)
@@ -274,7 +274,7 @@ class Draft:
         graph = replace(
             self.analysis.graph,
             nodes=[
-                node if node.parent is None else replace(node, parent=places.get(node.parent, START)) for node in nodes
+                node if node.parent is None else changed(node, parent=places.get(node.parent, START)) for node in nodes
             ],
             tensors=self.tensors,
             inputs=self.inputs,
@@ -336,7 +336,7 @@ def renumbered(graph: Graph, node_ids: list[int], tensor_ids: list[int]) -> Grap
     def node_of(node: Node) -> Node:
         bodies = node.bodies and {name: Body(*map(new_ids, body)) for name, body in node.bodies.items()}
         inputs, outputs = new_ids(node.inputs), new_ids(node.outputs)
-        return replace(node, inputs=inputs, outputs=outputs, bodies=bodies, parent=places[node.parent])
+        return changed(node, inputs=inputs, outputs=outputs, bodies=bodies, parent=places[node.parent])
 
     return replace(
         graph,

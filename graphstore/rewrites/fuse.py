@@ -5,7 +5,7 @@ wait on each other in a cycle. Nor do they join if holding their operands at onc
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 
 import numpy as np
@@ -16,7 +16,7 @@ from graphstore.analysis.memory import lifetimes_of
 from graphstore.analysis.structure import NO_ID
 from graphstore.errors import NotApplicableError
 from graphstore.fusions import EPILOGUES, steps_of
-from graphstore.ir.graph import Graph
+from graphstore.ir.graph import Graph, changed
 from graphstore.ops.training import SAVE_NODE
 from graphstore.rewrites.draft import Draft
 
@@ -45,7 +45,7 @@ def fuse(draft: Draft) -> Graph:
         if draft.nodes[node_id].costed_as == SAVE_NODE and (writers := fuser.writers(node_id)):
             fuser.join([node_id, *writers], None)
     kernels = number_kernels(draft.analysis.structure, {n: kernel.step for n, kernel in fuser.kernels.items()})
-    draft.nodes = [replace(node, kernel=kernel) for node, kernel in zip(draft.nodes, kernels)]
+    draft.nodes = [changed(node, kernel=kernel) for node, kernel in zip(draft.nodes, kernels)]
     return draft.finish()
 
 

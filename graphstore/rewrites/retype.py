@@ -1,12 +1,13 @@
 """Gives a model's weights, activations or cache another element type."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 
 from graphstore.errors import GraphstoreError, NotApplicableError
 from graphstore.ir.dims import symbols_in
 from graphstore.ir.dtypes import CODE_OF_DTYPE, DTYPES, bytes_for
-from graphstore.ir.graph import INPUT_DTYPE, OUTPUT_DTYPES, Graph
+from graphstore.ir.graph import INPUT_DTYPE, OUTPUT_DTYPES, Attributes, Graph, attributes_of, changed
 from graphstore.ops.signatures import summed_axes
 from graphstore.rewrites.draft import Draft, is_float, is_quantized
 from graphstore.rewrites.parts import find_head, find_routers
@@ -41,15 +42,15 @@ def retype_weights(
     is_done = is_quantized(dtype) and any(_is_stored_as(draft.dtype(t), dtype) for t in draft.weights)
     is_done = is_done and draft.analysis.graph.config is not None
     spared = _spared_products(draft) if is_quantized(dtype) else set()
-    changed, left = list[int](), 0
+    retyped, left = list[int](), 0
     for tensor_id in (t for t in draft.weights if t not in kept and (t in asked or not is_done)):
         weight = Weight(draft, tensor_id)
         if not weight.can_change:
             left += 1
         elif not is_quantized(dtype) or weight.is_matrix_of(spared, tensor_id in asked):
             weight.retype(dtype, group_size)
-            changed += weight.copies
-    if not changed and not is_done:
+            retyped += weight.copies
+    if not retyped and not is_done:
         cause = ": they are quantised" if _is_quantized_already(draft) else draft.advice_on_types()
         raise NotApplicableError(f"it has no weights that can become {dtype}{cause}")
     if left:
@@ -57,7 +58,7 @@ def retype_weights(
             f"--weights leaves {left:,} of its {len(draft.weights):,} weights as they are: "
             "the graph itself unpacks or scales them, or does not describe them."
         )
-    return finish_retyping(draft, changed)
+    return finish_retyping(draft, retyped)
 
 
 def _is_stored_as(stored: str | None, dtype: str) -> bool:
@@ -202,21 +203,26 @@ def retype_cache(draft: Draft, dtype: str) -> Graph:
     return finish_retyping(draft, tensor_ids)
 
 
+@lru_cache(maxsize=4096)
+def _stating(attributes: Attributes, *dtypes: str | None) -> Attributes:
+    return attributes_of(attributes | {OUTPUT_DTYPES: dtypes})
+
+
 def finish_retyping(draft: Draft, retyped: Iterable[int]) -> Graph:
     """A node whose types are inferred now states those of its results, since its operands no longer tell."""
-    changed = set(retyped)
+    tensor_ids = set(retyped)
     for node_id, node in enumerate(draft.nodes):
         rule = draft.rule(node_id)
         if (
             node.bodies
             or rule.traits.is_source
             or rule.traits.reads_only_shape
-            or changed.isdisjoint(node.inputs + node.outputs)
+            or tensor_ids.isdisjoint(node.inputs + node.outputs)
         ):
             continue
         dtypes = [None if t is None else draft.dtype(t) for t in node.outputs]
         if rule.traits.is_cast and "to" in node.attributes and dtypes[0] in CODE_OF_DTYPE:
             draft.annotate(node_id, {"to": CODE_OF_DTYPE[dtypes[0]]})
         if node.opset is not None:
-            draft.annotate(node_id, {OUTPUT_DTYPES: dtypes})
+            draft.nodes[node_id] = changed(node, attributes=_stating(draft.nodes[node_id].attributes, *dtypes))
     return draft.finish()
