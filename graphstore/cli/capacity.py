@@ -20,7 +20,8 @@ _HEADINGS = {
     "footprint_bytes": "footprint", "overhead_bytes": "overhead", "capacity_bytes": "capacity",
     "cache_tokens": "cache tokens", "first_token_ms": "first token ms", "next_token_ms": "next token ms",
     "tokens_per_second": "tokens/s", "tokens_per_second_per_card": "tokens/s/card", "prefill_bound": "prefill bound",
-    "bound": "decode bound", "derive_flags": "derive flags", "dims": "at",
+    "bound": "decode bound", "derive_flags": "derive flags", "dims": "at", "latency_ms": "step ms",
+    "memory_bytes": "memory",
 }  # fmt: skip
 
 devices_option = click.option(
@@ -39,7 +40,8 @@ def write_table(rows: Sequence[Mapping[str, Any]], shown: Sequence[str], form: s
     """A predicted time is shown with its interval."""
 
     def cell(row: Mapping[str, Any], name: str) -> Any:
-        ends = [row.get(name.removesuffix("_ms") + f"_{end}_ms") for end in ("low", "high")]
+        stem = "" if name == "latency_ms" else name.removesuffix("_ms") + "_"
+        ends = [row.get(f"{stem}{end}_ms") for end in ("low", "high")]
         if None in ends:
             return row[name]
         return Figure("{} ({}-{})".format(*(readable_text(name, time) for time in (row[name], *ends))))

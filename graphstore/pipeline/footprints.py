@@ -13,7 +13,7 @@ from graphstore.pipeline.recost import analyser, deriver_of
 from graphstore.pipeline.serving import capacity_of, is_decoder, lacks_base, recipe_of, served
 from graphstore.prediction.decoder import Memory, assumptions_of, count_of, require_running
 from graphstore.prediction.runtimes import SERVERS, server_named
-from graphstore.prediction.training_memory import training_overhead
+from graphstore.prediction.training_memory import ALLOCATOR, Held, held_in
 from graphstore.rewrites.deriver import Stage
 
 ARENAS = ("tflm", "ideal")
@@ -28,6 +28,8 @@ class Footprint(NamedTuple):
     assumptions: list[str]
     # What a microcontroller's interpreter keeps in its arena for itself.
     persistent_bytes: int = 0
+    # Of a training step that runs in torch.
+    held: Held | None = None
 
     def tokens_in(self, cache_bytes: int) -> int | None:
         """How many tokens that much cache holds, in requests of these sizes."""
@@ -69,14 +71,16 @@ class Footprints:
         sizes, first = self._note(stages) | fixed, stages[0].terms[0][1]
         require_running(stages)
         found = Footprint(max(map(_as_counted, stages), key=sum), self._runtime, sizes, first.assumptions)
+        if self._is_training:
+            return found._replace(held=held_in(stages, self._recipe))
         return self._in_arena(found, first) if self._has_arena else found
 
     def overhead_bytes(self, found: Footprint, device: Device) -> int:
         """What the runtime keeps back."""
         if self._server:
             return self._server.overhead_bytes(capacity_of(device), found.memory, self._recipe.cards)
-        if self._is_training:
-            return training_overhead(self._recipe, device, found.memory.footprint_bytes)
+        if found.held:
+            return ALLOCATOR.overhead_bytes(found.held, device)
         return found.persistent_bytes
 
     def resident_bytes(self, found: Footprint) -> int:

@@ -61,10 +61,6 @@ class Allocator(NamedTuple):
 ALLOCATOR = Allocator(0.09, 1.14, 0.27, 0.18)
 
 
-def training_overhead(recipe: Recipe, device: Device, footprint_bytes: int) -> int:
-    return _CONTEXT_BYTES
-
-
 def held_in(stages: Sequence[Stage], recipe: Recipe) -> Held:
     """Raises ModelError if the step cannot run, or its memory is unknown."""
     require_running(list(stages))
