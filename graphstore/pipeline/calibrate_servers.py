@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from graphstore.db.calibrations import Run
 from graphstore.db.connection import Database
@@ -16,7 +17,7 @@ from graphstore.db.devices import read_device
 from graphstore.db.result import ID, TEXT, Result, result_of
 from graphstore.db.rows import StoredModel
 from graphstore.db.writer import insert_records
-from graphstore.errors import GraphstoreError, ModelError
+from graphstore.errors import GraphstoreError, ModelError, QueryError
 from graphstore.metrics import LATENCY, TOKEN_TIMES
 from graphstore.pipeline.predict import calibrate_runs
 from graphstore.pipeline.recost import tasks_on_models
@@ -30,6 +31,10 @@ from graphstore.prediction.time_model import Array
 
 # Standard deviations of the logarithms: of each constant, and of a change in the speed of all.
 _OWN_SPREAD, _SPEED_SPREAD = 0.25, 0.6
+# These depend on the client, the network and the host, which differ far more than cards do.
+_SITE_SPREADS = {"front_end_ms": 1.5, "front_end_request_ms": 1.0, "crowding": 1.0, "host_launch_us": 0.5}
+# However few the user's runs are, they weigh as much as this many, or the fit would take them for odd ones.
+_LEAST_WEIGHT = 8
 # With fewer, the errors on models left out give no interval, and the shipped one stays.
 _MODELS_FOR_INTERVAL = 3
 _WORST_NAMED = 3
@@ -122,10 +127,15 @@ def _loads(
     tasks = tasks_on_models(database, list(lengths), lambda r, stored: partial(_requests, stored, lengths[r.model_id]))
     with closing(run_in_order(tasks, len(lengths), workers)) as results:
         done = {record.model_id: result for record, result in results}
+    devices = {}
     with database.reading() as connection:
-        devices = {name: read_device(connection, name) for name in {run.device for run in measured}}
+        for name in sorted({run.device for run in measured}):
+            try:
+                devices[name] = read_device(connection, name)
+            except QueryError:
+                problems.append(f"a server's times need its card's figures. Add {name!r} with `graphstore device`")
     loads = defaultdict(list)
-    for run in (run for run in measured if run.model_id in done):
+    for run in (run for run in measured if run.model_id in done and run.device in devices):
         try:
             if error := done[run.model_id].error:
                 raise error
@@ -148,7 +158,8 @@ def _covariance() -> Array:
             slower[place] = 1
         elif name.endswith(("peak_share", "bandwidth_share", "link_share")):
             slower[place] = -1
-    return _OWN_SPREAD**2 * np.eye(len(slower)) + _SPEED_SPREAD**2 * np.outer(slower, slower)
+    own = np.array([_SITE_SPREADS.get(name, _OWN_SPREAD) for name in Constants._fields])
+    return np.diag(own**2) + _SPEED_SPREAD**2 * np.outer(slower, slower)
 
 
 def _calibrate(database: Database, key: Run, found: _Runs) -> list[dict[str, Any]]:
@@ -156,20 +167,25 @@ def _calibrate(database: Database, key: Run, found: _Runs) -> list[dict[str, Any
     shipped = shipped_calibration(str(key.device), str(key.runtime))
     measured_ms = np.array([run[-2:] for run, _ in found], np.float64).T
     runs = ServerRuns(Load.stacked([load for _, load in found]), measured_ms, np.ones((1, len(found))))
-    fit = partial(fit_adjustments, runs, shipped.constants, _covariance())
+
+    def fit(is_used: NDArray[np.bool_]) -> Array:
+        weights = np.where(is_used, max(_LEAST_WEIGHT / is_used.sum(), 1), 0)
+        return fit_adjustments(runs, shipped.constants, _covariance(), weights)
+
     bases = np.array([run.base for run, _ in found])
     left_out = np.full(measured_ms.shape, np.nan)
     for base in set(bases) if len(set(bases)) > 1 else ():
-        left_out[:, bases == base] = runs.errors(shipped.constants, fit(np.where(bases == base, 0, 1)))[
-            :, bases == base
-        ]
-    rows, ratios = [], {}
-    for metric, errors, given, ratio in zip(TOKEN_TIMES, left_out, ~np.isnan(measured_ms), shipped[1:3]):
-        scores = _scores(bases[given], errors[given], ratio)
+        left_out[:, bases == base] = runs.errors(shipped.constants, fit(bases != base))[:, bases == base]
+    adjustments, rows, ratios = fit(np.full(len(found), True)), [], {}
+    misfits = runs.errors(shipped.constants, adjustments)
+    for metric, errors, misfit, ratio in zip(TOKEN_TIMES, left_out, misfits, shipped[1:3]):
+        given = ~np.isnan(misfit)
+        # No interval is narrower than what the fit misses of its own runs.
+        scores = _scores(bases[given], errors[given], max(ratio, interval_ratio(misfit[given]) if given.any() else 1))
         ratios[metric.replace("_ms", "_ratio")] = scores["interval_ratio"]
         if given.any():
             rows.append(key._asdict() | scores | {"metric": metric, "settings": dict(_texts(key.settings))})
-    constants = adjusted(shipped.constants, fit(np.ones(len(found)))[:, 0])
+    constants = adjusted(shipped.constants, adjustments[:, 0])
     record = {"device": key.device, "runtime": key.runtime, "constants": list(constants._asdict().items()), **ratios}
     record |= {"measurement_count": len(found), "calibrated_at": datetime.now(UTC).replace(tzinfo=None)}
     with database.writing(create=False) as connection:
@@ -182,9 +198,9 @@ def _texts(settings: Mapping[str, object] | None) -> list[tuple[str, str]]:
     return [(name, str(value)) for name, value in (settings or {}).items()]
 
 
-def _scores(bases: Array, errors: Array, shipped_ratio: float) -> dict[str, Any]:
+def _scores(bases: Array, errors: Array, usual_ratio: float) -> dict[str, Any]:
     count = len(set(bases))
-    scores: dict[str, Any] = {"model_count": count, "interval_ratio": shipped_ratio}
+    scores: dict[str, Any] = {"model_count": count, "interval_ratio": usual_ratio}
     if count > 1:
         biases = {str(base): float(np.expm1(np.median(errors[bases == base]))) for base in sorted(set(bases))}
         worst = sorted(biases.items(), key=lambda pair: -abs(pair[1]))[:_WORST_NAMED]

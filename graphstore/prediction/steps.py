@@ -55,7 +55,7 @@ class Work(NamedTuple):
     collectives: list[Collective]
 
     def missing_rates(self, device: Device) -> list[str]:
-        missing = {dtype for _, dtype in self.flops if device.peak(dtype) is None}
+        missing = {dtype for _, dtype in self.flops if _peak(device, dtype) is None}
         for group in self.collectives:
             if device.link_rate(group.ranks, group.stride) is None:
                 missing.add("links between nodes" if device.spans_nodes(group.ranks, group.stride) else "links")
@@ -65,9 +65,9 @@ class Work(NamedTuple):
         """The device must have every rate."""
         compute = np.zeros(_CLASS_COUNT)
         for (kind, dtype), flops in self.flops.items():
-            compute[kind] += flops / (device.peak(dtype) or np.nan)
-        peaks = [device.peak(dtype) or np.nan for kind, dtype in self.flops if kind == EXPERTS]
-        speedup = max(peaks, default=0) / (device.peak("float16") or device.peak("bfloat16") or np.inf)
+            compute[kind] += flops / (_peak(device, dtype) or np.nan)
+        peaks = [_peak(device, dtype) or np.nan for kind, dtype in self.flops if kind == EXPERTS]
+        speedup = max(peaks, default=0) / (_peak(device, "bfloat16") or np.inf)
         return Step(
             self.launches,
             compute,
@@ -80,6 +80,11 @@ class Work(NamedTuple):
             np.array(sum(group.hops(device) for group in self.collectives), np.float64),
             np.array(sum(group.seconds(device) or np.nan for group in self.collectives), np.float64),
         )
+
+
+def _peak(device: Device, dtype: str) -> float | None:
+    """A server casts to the other type of 16 bits where a device has only that, as on a T4."""
+    return device.peak(dtype) or device.peak({"bfloat16": "float16", "float16": "bfloat16"}.get(dtype, dtype))
 
 
 class _Kernel(NamedTuple):

@@ -165,6 +165,10 @@ def test_the_result_of_vllm_bench_serve(store, run, tmp_path):
     sizes = [{"batch": batch, "generate": 201, "prompt": 1023} for batch in (5, 8)]
     assert found == [("vllm", dims, time) for dims in sizes for time in (500, 10)]
     store.derive("llm", "s", serving=True)
-    assert store.measure_import(path, device="h200", model="llm@s").added == 4
+    assert store.measure_import(path, device="box", model="llm@s").added == 4
+    assert "Add 'box'" in run("calibrate").stderr
+    # Half a second is far from what so small a model takes elsewhere, but the user's runs count.
+    row = only(store.throughput("llm", device="h200", prompt=1023, generate=201, batch=8))
+    assert row["first_token_ms"] == pytest.approx(500, rel=0.2)
     path.write_text(json.dumps(result | {"completed": 0}))
     assert "did not run" in run("measure", "import", path, "--device", "h200", status=1).stderr
