@@ -94,7 +94,7 @@ def size_command(model: str, output: str | None, form: str, **settings: Any) -> 
         write_rows(sys.stdout, columns, [[row[name] for name in columns] for row in rows], form)
     else:
         shown = ["device"] if len({row["device"] for row in rows}) > 1 else []
-        shown += ["latency_ms", "tokens_per_second_per_card", "memory_bytes", "derive_flags"]
+        shown += ["latency_ms", "tokens_per_second_per_card", "memory_bytes", "batch", "derive_flags"]
         write_table(rows[:_MAX_ROWS_SHOWN], shown if settings["train"] else _serving_columns(rows), form)
         write_more(sys.stdout, max(len(rows) - _MAX_ROWS_SHOWN, 0), form, ": --format json gives all")
         say_notes([{"model": model} | row for row in rows[:_MAX_ROWS_SHOWN]])
