@@ -30,6 +30,7 @@ BENCHMARKS = {
     "graph": scaling.one_large_graph,
     "report": scaling.html_report,
     "zoo": scaling.large_zoo,
+    "many": scaling.many_small_graphs,
     "match": patterns.matching,
     "diff": reading.diffing,
     "export": reading.exporting,

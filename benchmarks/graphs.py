@@ -146,6 +146,23 @@ def _cell_network(number: int) -> onnx.ModelProto:
     return model
 
 
+def small_networks(folder: Path, count: int) -> None:
+    """Three convolutions and their activations, each network with widths of its own."""
+    image = helper.make_tensor_value_info("x0", TensorProto.FLOAT, [1, 16, 32, 32])
+    graph = helper.make_graph([], "small", [image], [helper.make_tensor_value_info("x3", TensorProto.FLOAT, None)])
+    for layer in range(3):
+        graph.initializer.add(name=f"w{layer}", data_type=TensorProto.FLOAT, data_location="EXTERNAL")
+        graph.node.add(op_type="Conv", input=[f"x{layer}", f"w{layer}"], output=[f"c{layer}"])
+        graph.node.add(op_type="Relu", input=[f"c{layer}"], output=[f"x{layer + 1}"])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+    for number in range(count):
+        widths = [16, *(16 + number // 100**layer % 100 for layer in range(3))]
+        for layer, weight in enumerate(model.graph.initializer):
+            weight.dims[:] = widths[layer + 1], widths[layer], 3, 3
+        (subfolder := folder / f"{number // 1000:03}").mkdir(parents=True, exist_ok=True)
+        (subfolder / f"net_{number:06}.onnx").write_bytes(model.SerializeToString())
+
+
 def residual_graph(path: Path, node_count: int) -> Path:
     """Blocks of five nodes with a diamond and a skip, so the number of paths triples at each."""
     graph = helper.make_graph([], "residual", [helper.make_tensor_value_info("x0", TensorProto.FLOAT, [1, 8])], [])

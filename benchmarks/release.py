@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import graphs
 from benchmarks.measuring import OTHER_PYTHON, ROOT, Row, Usage, graphstore, in_turns, run
 
-LAST_RELEASE = "ddac193"
+LAST_RELEASE = "a5078e6"
 _BESIDE = "the last release"
 _ZOO_MODELS = 500
 _SWEPT_BATCHES = range(2, 10)
@@ -87,6 +87,11 @@ def costing(folder: Path, trees: list[Path]) -> Iterator[Row]:
         _ingest_anew(folder, tree, folder / "zoo")
     usages = (_on_copy(folder, tree, "cost", "--dim", "batch=3") for tree in trees)
     yield from _times(f"`cost` of {_ZOO_MODELS} stored graphs at another batch", *usages)
+
+    steps = ["--weights", "int8", "--activations", "int8", "--fuse"]
+    names = sorted(path.stem for path in (folder / "zoo").iterdir())[::5]
+    usages = (_on_copy(folder, tree, "derive", *names, "--as", "int8", *steps) for tree in trees)
+    yield from _times(f"`derive {' '.join(steps)}` of {len(names)} of them", *usages)
 
     def further_point(tree: Path) -> Usage:
         batches = ("1", ",".join(map(str, [1, *_SWEPT_BATCHES])))

@@ -53,3 +53,23 @@ def large_zoo(folder: Path) -> Iterator[Row]:
         calls = [partial(Store(path).query, name, _ONE_MODEL) for path in (large, alone)]
         among, apart = in_turns(*(partial(timed, call) for call in calls), rounds=9)
         yield Row(f"`{name}` on one of them", among.seconds, "that model alone", apart.seconds)
+
+
+def many_small_graphs(folder: Path) -> Iterator[Row]:
+    """It takes most of an hour."""
+    usages = []
+    for count in (65_000, 650_000):
+        graphs.small_networks(folder / str(count), count)
+        usages.append(graphstore(folder / f"{count}.duckdb", "ingest", folder / str(count)))
+    few, many = usages
+    yield Row("Ingest 650,000 small graphs, CPU time", many.cpu_seconds, "65,000", few.cpu_seconds)
+    yield Row("The same, the writer's memory", many.mebibytes, "65,000", few.mebibytes, "MiB")
+    for command in (
+        ["list"],
+        ["match", "(:Conv)->(:Relu)", "--count"],
+        ["predict", "--device", "rtx-4090", "--runtime", "torch"],
+        ["report"],
+        ["sql", "SELECT count(*) FROM models m, nearest_models(m.model)"],
+    ):
+        few, many = (graphstore(folder / f"{count}.duckdb", *command) for count in (65_000, 650_000))
+        yield Row(f"`{' '.join(command)}` on them", many.seconds, "65,000", few.seconds)

@@ -70,12 +70,14 @@ class Store:
         jobs: int | None = None,
         scheduler: str | None = None,
         progress: Progress | None = None,
+        keep_outcomes: bool = True,
     ) -> list[Outcome]:
         """Reads, costs and stores files, folders and hf:// addresses.
 
         With `trace`, a config is built by transformers and traced with torch. For StableHLO, `inputs` are the
         arguments that are inputs, by name or position.
         If some fail, the rest are stored and BatchError is raised at the end.
+        Without `keep_outcomes` only `progress` is told of each file, and memory does not grow with their number.
         """
         from graphstore.pipeline.batch import sizes_from
         from graphstore.pipeline.discover import find_candidates
@@ -91,6 +93,7 @@ class Store:
                 read_options_from(dtype, trace, _listed(inputs)),
                 Workers(jobs, scheduler),
                 progress,
+                keep_outcomes,
             )
 
     def add(

@@ -213,6 +213,15 @@ GROUP BY digest HAVING count(*) > 1 ORDER BY model_count DESC, 3;
 -- @example FROM same_structure
 CREATE OR REPLACE VIEW same_structure AS FROM same_structure_of();
 
+-- Each model's share of each op, as a unit vector.
+CREATE OR REPLACE MACRO _model_mixes() AS TABLE
+SELECT model_id, models.model AS name, base_model IS NULL AS is_base, parts
+FROM models LEFT JOIN (
+  SELECT model_id, list_sort(list({'op': op, 'part': round(part, 12)})) AS parts
+  FROM (SELECT model_id, op, sum(node_count) / sqrt(sum(sum(node_count) ** 2) OVER (PARTITION BY model_id)) AS part
+        FROM op_totals WHERE flops IS DISTINCT FROM 0 AND coalesce(dtype, '') NOT IN ('int64', 'bool') GROUP BY model_id, op)
+  GROUP BY model_id) USING (model_id);
+
 -- The models whose mix of operators is most like one model's. Constants and shape arithmetic say more about the
 -- exporter than about the model, so only nodes that do arithmetic count.
 -- @arg model: The model's name.
@@ -222,15 +231,18 @@ CREATE OR REPLACE VIEW same_structure AS FROM same_structure_of();
 -- @column similarity: The cosine between their numbers of nodes of each `op`: 1 for the same mix.
 -- @example FROM nearest_models('resnet50', 3)
 CREATE OR REPLACE MACRO nearest_models(model, top := 5, variants := true) AS TABLE
-WITH
-  _wanted AS MATERIALIZED (SELECT _model_id(model) AS id),
-  _mix AS MATERIALIZED (
-    SELECT model_id, op, sum(node_count) / sqrt(sum(sum(node_count) ** 2) OVER (PARTITION BY model_id)) AS part
-    FROM op_totals WHERE flops IS DISTINCT FROM 0 AND coalesce(dtype, '') NOT IN ('int64', 'bool') GROUP BY model_id, op),
-  _scores AS (
-    SELECT _theirs.model_id, sum(_ours.part * _theirs.part) AS cosine
-    FROM _mix _ours JOIN _wanted ON _ours.model_id = id JOIN _mix _theirs USING (op) GROUP BY _theirs.model_id)
-SELECT _other.model AS neighbour, round(coalesce(cosine, 0), 6) AS similarity
-FROM models _other JOIN _wanted ON _other.model_id <> id AND (variants::BOOLEAN OR _other.base_model IS NULL)
-LEFT JOIN _scores USING (model_id)
-QUALIFY row_number() OVER (ORDER BY similarity DESC, neighbour) <= top ORDER BY similarity DESC, neighbour;
+SELECT _nearest.neighbour, _nearest.similarity
+FROM (SELECT _m.model_id AS _id, _m.parts AS _parts FROM _model_mixes() _m) _wanted
+JOIN (SELECT _model_id(model) AS _id) USING (_id),
+-- This depends on the mix alone, so a call for every model compares each pair of distinct mixes once.
+LATERAL (
+  SELECT _member.name AS neighbour, _member.id, _scored.similarity
+  FROM (SELECT _members, round(coalesce(list_sum([
+                 _theirs.part * _wanted._parts[list_position([_p.op FOR _p IN _wanted._parts], _theirs.op)].part
+                 FOR _theirs IN _kind.parts]), 0), 6) AS similarity
+        FROM (SELECT _m.parts, list_sort(list({'name': _m.name, 'id': _m.model_id}))[:top + 1] AS _members
+              FROM _model_mixes() _m WHERE variants::BOOLEAN OR _m.is_base GROUP BY _m.parts) _kind
+        QUALIFY row_number() OVER (ORDER BY similarity DESC, _members[1].name) <= top + 1) _scored,
+       unnest(_scored._members) _listed(_member)) _nearest
+WHERE _nearest.id <> _id
+QUALIFY row_number() OVER (ORDER BY _nearest.similarity DESC, _nearest.neighbour) <= top ORDER BY 2 DESC, 1;

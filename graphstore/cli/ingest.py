@@ -12,6 +12,7 @@ from graphstore.cli.options import has_models, open_store, say
 from graphstore.cli.progress import finish_batch, run_batch
 from graphstore.errors import GraphstoreError
 from graphstore.pipeline.discover import looks_like_a_model
+from graphstore.pipeline.spool import Spool
 from graphstore.report.format import readable_text
 from graphstore.report.table import (
     LIST_COLUMNS,
@@ -66,7 +67,8 @@ _PROFILE_HEADINGS = {
 def ingest_command(paths: tuple[str, ...], form: str, **settings: Any) -> None:
     """Read, cost and store model files and folders.
 
-    The format comes from the content: ONNX, TFLite, GGUF, .pt2, safetensors, a config.json or a JSON graph.
+    The format comes from the content: ONNX, TFLite, GGUF, .pt2, .ort, OpenVINO, Core ML, StableHLO,
+    safetensors, a config.json or a JSON graph.
     A path may also be hf://ORG/REPO[/FILE] or a repository's web address. Weights are never loaded.
 
     \b
@@ -75,15 +77,15 @@ def ingest_command(paths: tuple[str, ...], form: str, **settings: Any) -> None:
       graphstore ingest net.onnx --input-shape image=1x3x224x224 --tag vision
     """
     store = open_store()
-    _, outcomes = run_batch("Ingesting", partial(store.ingest, paths, **settings), list_each=True)
-    names = [outcome.model for outcome in outcomes if outcome.model and outcome.status != "failed"]
+    _, outcomes = run_batch("Ingesting", partial(store.ingest, paths, keep_outcomes=False, **settings), list_each=True)
+    names = Spool(outcome.model for outcome in outcomes if outcome.model and outcome.status != "failed")
     if names and (len(names) <= _MAX_ROWS_SHOWN or form != "table"):
-        summary = store.summary(names)
+        summary = store.summary(list(names))
         write_summaries(sys.stdout, summary.columns, summary.to_dicts(), LIST_COLUMNS, form)
     if len(names) > _MAX_ROWS_SHOWN or form not in READABLE_FORMATS:
         for note in assumption_notes({"model": o.model, "assumptions": o.assumptions} for o in outcomes):
             say(note.removeprefix("* "))
-    passed_over = [outcome for outcome in outcomes if outcome.status == "passed over"]
+    passed_over = (outcome for outcome in outcomes if outcome.status == "passed over")
     folders = {Path(outcome.source).parent for outcome in outcomes if outcome.model and outcome.source}
     for number, outcome in enumerate(passed_over):
         if looks_like_a_model(Path(str(outcome.source)), folders) or (not names and number < _MAX_SKIPS_EXPLAINED):

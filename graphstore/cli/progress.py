@@ -5,12 +5,14 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 import click
 
 from graphstore.cli.options import say
 from graphstore.pipeline.outcomes import BatchError, Outcome
+from graphstore.pipeline.spool import Spool
 from graphstore.report.format import dims_text, printable
 
 if TYPE_CHECKING:
@@ -61,9 +63,9 @@ class _Notices(logging.Handler):
         say(record.getMessage())
 
 
-def run_batch(verb: str, run: Callable[..., _T], list_each: bool = False) -> tuple[_T | None, list[Outcome]]:
+def run_batch(verb: str, run: Callable[..., _T], list_each: bool = False) -> tuple[_T | None, Spool[Outcome]]:
     """Returns what `run` does, or None if some models failed. A model is listed only once it is committed."""
-    outcomes: list[Outcome] = []
+    outcomes = Spool[Outcome]()
     with ExitStack() as stack:
         bar = _Bar(stack, verb)
         log, notices = logging.getLogger("graphstore"), _Notices()
@@ -94,10 +96,10 @@ def _sizes(outcome: Outcome) -> str:
     return dims_text(outcome.dims) + defaults
 
 
-def finish_batch(outcomes: list[Outcome]) -> None:
+def finish_batch(outcomes: Spool[Outcome] | list[Outcome]) -> None:
     """Warns of unknown costs, counts the outcomes, and exits with status 1 if any failed."""
-    partial = [o for o in outcomes if o.reason and o.status not in ("failed", "passed over")]
-    for outcome in partial[:_MAX_WARNINGS]:
+    partial = Spool(o for o in outcomes if o.reason and o.status not in ("failed", "passed over"))
+    for outcome in islice(partial, _MAX_WARNINGS):
         say(f"Warning: {outcome.model} has unknown costs: {outcome.reason}")
     if len(partial) > _MAX_WARNINGS:
         say(f"Warning: {len(partial) - _MAX_WARNINGS} more models have unknown costs; `graphstore show` says why")

@@ -80,9 +80,15 @@ class RowStream:
     @property
     def rows(self) -> Iterator[tuple[Any, ...]]:
         limits, count = self._limits, 0
-        while self.columns and (chunk := limits.run(self._cursor, lambda: self._cursor.fetchmany(_ROWS_PER_FETCH))):
+        while self.columns and (chunk := limits.run(self._cursor, self._fetch)):
             yield from chunk if limits.max_rows is None else chunk[: limits.max_rows - count]
             limits.check_rows(count := count + len(chunk))
+
+    def _fetch(self) -> list[tuple[Any, ...]]:
+        try:
+            return self._cursor.fetchmany(_ROWS_PER_FETCH)
+        except OverflowError as error:
+            raise QueryError(f"a value is too large for Python ({error}). Cast it to VARCHAR") from None
 
     def batches(self) -> Any:
         """A pyarrow RecordBatchReader."""

@@ -70,7 +70,10 @@ class Batcher(Generic[_Item]):
         sizes: Sizes,
         total: int,
         progress: Progress | None,
+        keeps_outcomes: bool = True,
     ) -> None:
+        """Failures are always kept."""
+        self._keeps_outcomes = keeps_outcomes
         self.flags = FlagCheck(sizes)
         self._write = write
         self._total = total
@@ -114,5 +117,6 @@ class Batcher(Generic[_Item]):
         self._next_write = now + max(_BATCH_SECONDS, _WORK_PER_WRITE * (now - began))
 
     def _report(self, outcome: Outcome) -> None:
-        self._outcomes.append(outcome)
+        if self._keeps_outcomes or outcome.status == "failed":
+            self._outcomes.append(outcome)
         self._progress(outcome, self._done, self._total)

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
-from itertools import count
+from functools import cache, lru_cache
+from itertools import count, groupby
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from graphstore.formats.checkpoint.files import Folder
 from graphstore.formats.checkpoint.side_files import MODULES, module_folders
 from graphstore.formats.hub_address import canonical_address, is_remote
 from graphstore.formats.source import CONFIG, SPLIT_PART, LocalFile, names_in
+from graphstore.pipeline.spool import Spool
 
 _SAYS_NOTHING = re.compile(
     r"(diffusion_pytorch_)?model|config|graph|onnx|gguf|export(ed)?|snapshots|\d{1,2}|[0-9a-f]{40}", re.IGNORECASE
@@ -40,25 +41,46 @@ class Candidate(NamedTuple):
     failure: str | None = None
 
 
-def find_candidates(paths: Iterable[str | os.PathLike[str]]) -> list[Candidate]:
-    found: dict[str, Candidate] = {}
-    folders = cache(lambda path: Folder(LocalFile(os.path.join(path, CONFIG))))
-    for given in (os.fspath(path) for path in paths):
-        for candidate in [Candidate(canonical_address(given), True)] if is_remote(given) else _local(given):
-            path, name = os.path.split(candidate.location)
-            if ".safetensors" in name and not (is_remote(given) or candidate.failure or candidate.passed_over):
-                entry = folders(path).entry_for(name)
-                if entry != name and not candidate.is_named:
-                    continue  # the walk meets that file too
-                candidate = candidate._replace(location=os.path.join(path, entry))
-                if not candidate.is_named and folders(path).of_config:
-                    candidate = candidate._replace(passed_over="further weights of the model beside it")
-            first_part = SPLIT_PART.sub("-00001-of-", candidate.location)
-            if first_part != candidate.location and (is_remote(given) or os.path.isfile(first_part)):
-                candidate = candidate._replace(location=first_part)
-            if candidate.location not in found or candidate.is_named:
-                found[candidate.location] = candidate
-    return list(found.values())
+def find_candidates(paths: Iterable[str | os.PathLike[str]]) -> Spool[Candidate]:
+    """Each file once. Only the folders, the links and the files that were named are held in memory."""
+    given = [os.fspath(path) for path in paths]
+    named = {path: list(_models_at(path)) for path in given if not os.path.isdir(os.path.expanduser(path))}
+    as_named = {candidate.location: candidate for candidates in named.values() for candidate in candidates}
+    found, named_so_far, walked = Spool[Candidate](), set[str](), set[str]()
+    for path in given:
+        walked_before = set() if path in named else set(walked)
+        for folder, candidates in groupby(named.get(path) or _models_at(path), lambda c: os.path.dirname(c.location)):
+            is_met_again = path not in named and folder in walked_before
+            # The parts of one model all lead to its first file.
+            entries = set[str]()
+            for candidate in candidates:
+                location = candidate.location
+                if location in as_named and location not in named_so_far:
+                    named_so_far.add(location)
+                    found.append(as_named[location])
+                elif location not in as_named and location not in entries and not is_met_again:
+                    found.append(candidate)
+                    entries.update([location] if ".safetensors" in location or SPLIT_PART.search(location) else [])
+            walked.update([] if path in named else [folder])
+    return found
+
+
+def _models_at(given: str) -> Iterator[Candidate]:
+    """A file of weights, or a later part of a split file, stands for the file that its model is read from."""
+    folders = lru_cache(1)(lambda path: Folder(LocalFile(os.path.join(path, CONFIG))))
+    for candidate in [Candidate(canonical_address(given), True)] if is_remote(given) else _local(given):
+        path, name = os.path.split(candidate.location)
+        if ".safetensors" in name and not (is_remote(given) or candidate.failure or candidate.passed_over):
+            entry = folders(path).entry_for(name)
+            if entry != name and not candidate.is_named:
+                continue  # the walk meets that file too
+            candidate = candidate._replace(location=os.path.join(path, entry))
+            if not candidate.is_named and folders(path).of_config:
+                candidate = candidate._replace(passed_over="further weights of the model beside it")
+        first_part = SPLIT_PART.sub("-00001-of-", candidate.location)
+        if first_part != candidate.location and (is_remote(given) or os.path.isfile(first_part)):
+            candidate = candidate._replace(location=first_part)
+        yield candidate
 
 
 def _local(given: str) -> Iterator[Candidate]:
@@ -75,7 +97,7 @@ def _local(given: str) -> Iterator[Candidate]:
 
 def _walk(root: str) -> Iterator[Candidate]:
     errors: list[OSError] = []
-    paths = list(_files_below(root, errors))
+    paths = Spool(_files_below(root, errors))
     real_folder = cache(os.path.realpath)
 
     def resolved(path: str) -> str:

@@ -33,6 +33,7 @@ from graphstore.ops.custom import rules_edition
 from graphstore.pipeline.batch import Batcher, FlagCheck
 from graphstore.pipeline.discover import Candidate, free_name, names_for
 from graphstore.pipeline.outcomes import Outcome, Progress, Status
+from graphstore.pipeline.spool import Spool
 from graphstore.pipeline.workers import TaskResult, Workers, guarded_task, run_in_order
 from graphstore.version import __version__
 
@@ -120,20 +121,21 @@ def read_options_from(dtype: str | None, trace: bool, inputs: Iterable[str]) -> 
 
 def ingest_files(
     database: Database,
-    candidates: list[Candidate],
+    candidates: Spool[Candidate],
     placement: Placement,
     sizes: Sizes,
     options: ReadOptions,
     workers: Workers,
     progress: Progress | None,
+    keeps_outcomes: bool,
 ) -> list[Outcome]:
     def write(arrivals: list[Arrival]) -> list[Outcome]:
         with database.writing() as connection:
             return resolve_and_store(connection, arrivals, placement)
 
     request = json_text([sizes.dims, sizes.input_shapes, astuple(options), __version__, COST_VERSION, rules_edition()])
-    batcher = Batcher(write, sizes, len(candidates), progress)
-    to_read, held = [], []
+    batcher = Batcher(write, sizes, len(candidates), progress, keeps_outcomes)
+    to_read, held = Spool[Candidate](), []
     for candidate, stored in _with_stored(database, candidates):
         location = candidate.location
         old = predecessor(stored, placement.name)
@@ -145,7 +147,7 @@ def ingest_files(
         elif old and (fingerprint := _valid_fingerprint(old, request)) and set(placement.tags) <= set(old.tags):
             batcher.flags.note(fingerprint["flags"])
             batcher.settle(Outcome("unchanged", old.name, location, dims=old.dims, **fingerprint["remarks"]))
-            held.append(location)
+            held += [] if placement.name is None else [location]
         else:
             to_read.append(candidate)
 
@@ -178,12 +180,13 @@ def ingest_files(
     return batcher.finish()
 
 
-def _with_stored(database: Database, candidates: list[Candidate]) -> Iterator[tuple[Candidate, list[Record]]]:
+def _with_stored(database: Database, candidates: Spool[Candidate]) -> Iterator[tuple[Candidate, list[Record]]]:
     """Each with the models that were read from it before."""
     is_new = not database.exists()
     database.prepare()
-    for start in range(0, len(candidates), _CANDIDATES_PER_LOOKUP):
-        group, found = candidates[start : start + _CANDIDATES_PER_LOOKUP], []
+    waiting = iter(candidates)
+    while group := list(islice(waiting, _CANDIDATES_PER_LOOKUP)):
+        found = []
         if not is_new:
             with database.reading() as connection:
                 found = catalog.records_among(connection, one_of("source", [c.location for c in group]))

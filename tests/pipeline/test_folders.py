@@ -63,3 +63,14 @@ def test_a_tokenizers_vocabulary_is_no_model(store, tmp_path):
     (tmp_path / "net/vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
     (tmp_path / "net/config.json").write_bytes(CONFIG)
     assert sorted(outcome.status for outcome in store.ingest(tmp_path / "net", jobs=1)) == ["added", "passed over"]
+
+
+def test_a_batch_longer_than_a_spool_holds(store, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphstore.pipeline.spool._ITEMS_IN_MEMORY", 3)
+    for number in range(10):
+        save(dense(2 + number), tmp_path / "zoo" / f"part{number % 2}" / f"net{number}.onnx")
+    overlapping = [tmp_path / "zoo/part1", tmp_path / "zoo", tmp_path / "zoo/part0/net0.onnx"]
+    told = []
+    assert store.ingest(overlapping, keep_outcomes=False, progress=lambda outcome, *_: told.append(outcome)) == []
+    assert sorted(outcome.model for outcome in told if outcome) == [f"net{number}" for number in range(10)]
+    assert "10 unchanged" in run("ingest", tmp_path / "zoo").stderr
