@@ -14,6 +14,7 @@ from benchmarks import (
     release,
     scaling,
     topology,
+    training,
     variants,
 )
 
@@ -40,6 +41,8 @@ BENCHMARKS = {
     "timm": prediction.timm_errors,
     "cpu": prediction.cpu_errors,
     "predict": prediction.speed,
+    "training": training.errors,
+    "layouts": training.layouts,
     "plan": variants.planning,
     "fusion": variants.fusion_beside_onnx_runtime,
 }

@@ -170,7 +170,8 @@ def calibrate_command(form: str, **settings: Any) -> None:
 def predict_command(models: tuple[str, ...], form: str, **settings: Any) -> None:
     """Predict each model's latency on a calibrated device, with an 80% interval.
 
-    `graphstore query predicted_kernels MODEL DEVICE` says where the time goes.
+    `graphstore query predicted_kernels MODEL DEVICE` says where the time goes. A variant made with --train needs no
+    calibration: its time is that of a whole step, and its memory is one card's, with the allocator's own.
 
     \b
     Example:
@@ -186,8 +187,10 @@ def predict_command(models: tuple[str, ...], form: str, **settings: Any) -> None
     rows = [row | {"settings": dims_text(row["settings"])} for row in result.to_dicts()]
     shown = ["model", *(name for name in ("runtime", "settings") if len({row[name] for row in rows}) > 1)]
     shown += ["latency_ms", "low_ms", "high_ms", "memory_bytes"]
+    shown += [name for name in ("communication_ms", "bubble_ms") if any(row.get(name) for row in rows)]
     shown += [name for name in ("fits", "dims", "note") if any(row[name] not in (None, {}) for row in rows)]
     headings = {"latency_ms": "predicted ms", "low_ms": "low", "high_ms": "high", "memory_bytes": "memory"}
+    headings |= {"communication_ms": "collectives ms", "bubble_ms": "bubble ms"}
     write_rows(
         sys.stdout, shown, ([row[name] for name in shown] for row in rows), form, readable=True, headings=headings
     )

@@ -22,7 +22,7 @@ from graphstore.db.statement import query_errors
 from graphstore.errors import GraphstoreError, ModelError, some_names
 from graphstore.metrics import LATENCY
 from graphstore.pipeline.batch import FlagCheck
-from graphstore.pipeline.predict_training import predict_steps, training_variants
+from graphstore.pipeline.predict_training import has_calibration, predict_steps, training_variants
 from graphstore.pipeline.recost import analyser, tasks_on_models
 from graphstore.pipeline.workers import Task, TaskResult, Workers, guarded_task, run_in_order
 from graphstore.prediction.calibration import LEAST_MODELS, Calibration, calibrate, families_of
@@ -229,10 +229,12 @@ def _most_unlike(connection: Connection, measured: set[str]) -> list[str]:
 
 def predict_models(database: Database, model_ids: list[int], asked: Run, sizes: Sizes, workers: Workers) -> Result:
     """Nothing is stored. The rows of training steps have more columns."""
-    flags, steps = FlagCheck(sizes), training_variants(database, model_ids)
+    flags, steps = FlagCheck(sizes), training_variants(database, model_ids, asked)
     tables = [predict_steps(database, steps, asked, sizes, workers, flags)] if steps else []
     others = sorted(set(model_ids) - set(steps))
-    if steps and others and not _has_calibration(database, asked):
+    with database.reading() as connection:
+        is_calibrated = has_calibration(connection, asked)
+    if steps and others and not is_calibrated:
         database.notify(f"Warning: only training steps are predicted, since there is no calibration for {asked}")
     elif others or not steps:
         tables.insert(0, _predict_passes(database, others, asked, sizes, workers, flags))
@@ -240,11 +242,6 @@ def predict_models(database: Database, model_ids: list[int], asked: Run, sizes: 
         raise GraphstoreError(problem)
     table = pa.concat_tables(tables, promote_options="permissive")
     return Result(table.sort_by("model") if steps else table)
-
-
-def _has_calibration(database: Database, asked: Run) -> bool:
-    with database.reading() as connection, query_errors(connection):
-        return bool(connection.execute("FROM _calibrations($1, $2, $3) LIMIT 1", asked.parameters).fetchall())
 
 
 def _predict_passes(

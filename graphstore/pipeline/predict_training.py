@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.analysis.results import Sizes
 from graphstore.db.calibrations import Run
@@ -14,6 +15,7 @@ from graphstore.db.connection import Database
 from graphstore.db.devices import Device, read_device
 from graphstore.db.result import COUNT, SIZES, TEXT, result_of
 from graphstore.db.rows import StoredModel
+from graphstore.db.statement import query_errors
 from graphstore.errors import GraphstoreError, ModelError
 from graphstore.ir.graph import Graph
 from graphstore.pipeline.batch import FlagCheck
@@ -36,17 +38,30 @@ _COLUMNS = (
 )
 
 
-def training_variants(database: Database, model_ids: list[int]) -> list[int]:
+def training_variants(database: Database, model_ids: list[int], asked: Run) -> list[int]:
+    """None, if a calibration of the user's own is for a device or runtime that the trainer's constants are not."""
     with database.reading() as connection:
+        is_listed = connection.execute("FROM devices WHERE lower(device) = lower(?)", [asked.device]).fetchall()
+        if not (is_listed and _is_trainer(asked)) and has_calibration(connection, asked):
+            return []
         query = f"SELECT model_id, recipe FROM models WHERE recipe LIKE '%--train%' AND {among(model_ids)}"
         return [model_id for model_id, text in connection.execute(query).fetchall() if Recipe.from_text(text).train]
+
+
+def has_calibration(connection: Connection, asked: Run) -> bool:
+    with query_errors(connection):
+        return bool(connection.execute("FROM _calibrations($1, $2, $3) LIMIT 1", asked.parameters).fetchall())
+
+
+def _is_trainer(asked: Run) -> bool:
+    return (asked.runtime or RUNTIME).lower() in (RUNTIME, "torch-compile", "nanotron")
 
 
 def predict_steps(
     database: Database, model_ids: list[int], asked: Run, sizes: Sizes, workers: Workers, flags: FlagCheck
 ) -> pa.Table:
     """The columns of `predicted_totals`, then where a step's time goes."""
-    if (asked.runtime or RUNTIME).lower() not in (RUNTIME, "torch-compile", "nanotron"):
+    if not _is_trainer(asked):
         raise GraphstoreError(f"a training step is predicted for {RUNTIME}, not for {asked.runtime!r}. Drop --runtime")
     with database.reading() as connection:
         device = read_device(connection, asked.device or "")

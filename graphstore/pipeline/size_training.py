@@ -22,6 +22,7 @@ from graphstore.pipeline.predict_training import TIME_COLUMNS, stages_at
 from graphstore.pipeline.recost import deriver_of
 from graphstore.pipeline.serving import NO_BASE, capacity_of, recipe_of, require_counts
 from graphstore.pipeline.workers import TaskResult, Workers, guarded_task, run_in_order
+from graphstore.prediction.decoder import assumptions_of
 from graphstore.prediction.training import Verdict, verdict_on
 from graphstore.rewrites import Recipe
 
@@ -97,7 +98,9 @@ def _recipe_for(stored: StoredModel, dims: Mapping[str, int]) -> Recipe:
     if graph.recipe and graph.base is None:
         raise ModelError(NO_BASE)
     own, flags = recipe_of(graph), FlagCheck(sizes_from(dims, None))
-    layout: dict[str, Any] = dict.fromkeys(["tensor_parallel", "pipeline_parallel", "data_parallel", "zero", "micro_batches"])
+    layout: dict[str, Any] = dict.fromkeys(
+        ["tensor_parallel", "pipeline_parallel", "data_parallel", "zero", "micro_batches"]
+    )
     recipe = replace(own if own.train else own.then(_USUAL), **layout)
     binding = deriver_of(graph).base_at(sizes).shapes.binding
     flags.note(binding.accepted_flags)
@@ -193,15 +196,14 @@ class _Search:
         if grid.pipeline > 1:  # by default it would have one for each stage
             flags["micro_batches"] = counts["micro_batches"]
         recipe = replace(job.recipe, **flags, zero=zero if grid.data > 1 else None).checked()
-        dims = {"batch": batch, **job.dims}
-        verdict, length = self._verdict(recipe, dims)
+        verdict, length = self._verdict(recipe, {"batch": batch, **job.dims})
         tokens = job.global_batch * length / recipe.cards
         return (
             verdict._asdict()
             | counts
             | {"device": job.device.name, "zero": zero, "batch": batch}
             | {"tokens_per_second_per_card": 1000 * tokens / verdict.latency_ms if verdict.latency_ms else None}
-            | {"derive_flags": " ".join([recipe.text, *(f"--dim {name}={size}" for name, size in dims.items())])}
+            | {"derive_flags": recipe.text}
         )
 
     def _verdict(self, recipe: Recipe, dims: dict[str, int]) -> tuple[Verdict, int]:
@@ -213,4 +215,6 @@ class _Search:
             raise ModelError("it has no dimension named batch")
         if skipped := [text for text in first.assumptions if "-parallel does not apply" in text]:
             raise ModelError(skipped[0])
-        return verdict_on(stages, recipe, self._job.device), sizes.get("seq", 1)
+        verdict = verdict_on(stages, recipe, self._job.device)
+        notes = [text.rstrip(".") for text in (verdict.note, *assumptions_of(stages)) if text]
+        return verdict._replace(note=". ".join(notes) or None), sizes.get("seq", 1)

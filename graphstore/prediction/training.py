@@ -55,4 +55,6 @@ def _unlike_the_measured(stages: Sequence[Stage], recipe: Recipe, device: Device
     notes = [] if device.name == MEASURED_DEVICE else [f"on {MEASURED_DEVICE}"]
     if not is_alike or recipe.lora or recipe.weights:
         notes.append("that pretrain a dense, fused transformer in bfloat16")
+    if (recipe.zero or 0) >= 2:
+        notes.append("with ZeRO 0 and 1")
     return notes

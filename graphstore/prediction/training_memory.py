@@ -66,7 +66,9 @@ def held_in(stages: Sequence[Stage], recipe: Recipe) -> Held:
     require_running(list(stages))
     footprint, stage = max(((count_of(s, "footprint_bytes"), s) for s in stages), key=lambda pair: pair[0])
     activations, first = count_of(stage, "peak_activation_bytes"), stage.terms[0][1]
-    sizes = (first.shapes.specs[t].bytes or 0 for t in first.costs.lifetimes if first.graph.tensors[t].name != IN_FLIGHT)
+    sizes = (
+        first.shapes.specs[t].bytes or 0 for t in first.costs.lifetimes if first.graph.tensors[t].name != IN_FLIGHT
+    )
     is_buffered = recipe.gradients or ((recipe.data_parallel or 1) > 1 and (recipe.zero or 0) < 2)
     return Held(
         footprint,

@@ -60,7 +60,9 @@ class Trainer(NamedTuple):
         communication = self._seconds(stage.layers)
         stall = self.stall_seconds * (recipe.tensor_parallel or 1) if stage.neighbours.network_seconds else 0
         host = stage.launches * _LAUNCH_SECONDS + stage.layers.launches * (self.collective_seconds + stall)
-        return StepTime(compute, max(host - compute - communication, 0), communication + self._seconds(stage.neighbours), 0)
+        return StepTime(
+            compute, max(host - compute - communication, 0), communication + self._seconds(stage.neighbours), 0
+        )
 
     def _seconds(self, exchanges: Exchanges) -> float:
         sending = exchanges.link_seconds / self.link_share + exchanges.network_seconds / self.network_share

@@ -50,7 +50,9 @@ def work_of(stages: Sequence[Stage], recipe: Recipe, device: Device) -> list[Sta
 
 def _stage_work(stage: Stage, recipe: Recipe, device: Device) -> StageWork:
     sums: dict[str, float] = dict.fromkeys(StageWork._fields, 0)
-    exchanges = {purpose: np.zeros(len(Exchanges._fields)) for purpose in ("layers", "neighbours", "replicas", "updated")}
+    exchanges = {
+        purpose: np.zeros(len(Exchanges._fields)) for purpose in ("layers", "neighbours", "replicas", "updated")
+    }
     for factor, analysis in stage.terms:
         for name, amount in _kernel_amounts(analysis, device):
             sums[name] += factor * amount
@@ -89,12 +91,15 @@ def _kernel_amounts(analysis: Analysis, device: Device) -> Iterator[tuple[str, f
             yield "traffic_seconds", seconds
             launches[(node_id,) if node.kernel is None else node.kernel] = cost.executions or 0
         if cost.macs:
-            yield "attention_seconds" if cost.family == "attention" else "product_seconds", cost.flops / _peak(cost, device)
+            yield (
+                "attention_seconds" if cost.family == "attention" else "product_seconds",
+                cost.flops / _peak(cost, device),
+            )
     yield "launches", sum(launches.values())
 
 
 def _peak(cost: NodeCost, device: Device) -> float:
-    # A device with no bfloat16 trains in float16. cuDNN's convolutions take TF32 by default, and torch's products do not.
+    # A device with no bfloat16 trains in float16. By default convolutions take TF32, and products do not.
     others = {"bfloat16": ["float16"], "float16": ["bfloat16"]}.get(cost.dtype or "", [])
     preferred = ["tf32"] if (cost.family, cost.dtype) == ("convolution", "float32") else []
     peak = next(filter(None, map(device.peak, [*preferred, cost.dtype or "", *others])), None)

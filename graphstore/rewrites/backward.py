@@ -48,7 +48,7 @@ def _trainable(draft: Draft, freeze: Sequence[str]) -> list[int]:
     frozen |= {t for t in draft.weights if (draft.tensors[t].metadata or {}).get(TRAINED) is False}
     if quantized := {t for t in draft.weights if t not in frozen and is_quantized(draft.dtype(t) or "float32")}:
         draft.assumptions.append(
-            f"{len(quantized):,} of its {len(draft.weights):,} weights are quantised, and are not trained."
+            "Its quantised weights are not trained. Pass --weights bf16 to train them, or --lora to adapt them."
         )
     return [t for t in draft.weights if t not in frozen and t not in quantized]
 

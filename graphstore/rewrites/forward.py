@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphstore.ir.spec import Shape
-from graphstore.ops.signatures import axes_of
-from graphstore.ops.aliases import ADAPTER_PRODUCT_NODE
 from graphstore.errors import NotApplicableError
 from graphstore.ir.graph import TRAINED, Graph
-from graphstore.ir.spec import spec_of
+from graphstore.ir.spec import Shape, spec_of
+from graphstore.ops.aliases import ADAPTER_PRODUCT_NODE
 from graphstore.ops.losses import CHUNKED_CROSS_ENTROPY, CROSS_ENTROPY
 from graphstore.ops.movement import drops
 from graphstore.ops.registry import UnknownError
-from graphstore.ops.signatures import canonical_attributes, summed_axes
+from graphstore.ops.signatures import axes_of, canonical_attributes, summed_axes
 from graphstore.ops.training import DROPOUT_NODE
 from graphstore.rewrites.draft import Draft, is_float, is_quantized
 from graphstore.rewrites.parts import Head, find_head, is_decoder
@@ -119,7 +117,11 @@ def add_adapters(draft: Draft, rank: int, targets: Sequence[str], is_fused: bool
     adapted = []
     for node_id in draft.analysis.structure.nodes_that(lambda rule: rule.op in ("MatMul", "MoE")):
         for slot, name in enumerate(draft.rule(node_id).signature.operands[: len(draft.nodes[node_id].inputs)]):
-            weight = draft.weight_behind(draft.nodes[node_id].inputs[slot])[-1:] if name.endswith(("right", "weight")) else []
+            weight = (
+                draft.weight_behind(draft.nodes[node_id].inputs[slot])[-1:]
+                if name.endswith(("right", "weight"))
+                else []
+            )
             is_chosen = not named.isdisjoint(weight) if targets else head is None or node_id != head.product
             if weight and is_chosen and _can_adapt(draft, node_id):
                 adapted.append((node_id, slot, draft.tensors[weight[0]].name.removesuffix(".weight")))
@@ -155,7 +157,9 @@ class _Adapter:
         self.dtype = own if is_fused or own == "float64" else "float32"
         self.after = node_id
 
-    def add(self, operator: str, inputs: list[int], suffix: str, shape: Shape, dtype: str | None = None, **attributes: int) -> int:
+    def add(
+        self, operator: str, inputs: list[int], suffix: str, shape: Shape, dtype: str | None = None, **attributes: int
+    ) -> int:
         output = self.draft.add_tensor(f"{self.name}.{suffix}", spec_of(dtype or self.dtype, shape))
         self.draft.insert(self.after, self.draft.new_node(self.node_id, operator, inputs, [output], **attributes))
         return output
@@ -172,7 +176,9 @@ class _Adapter:
         if self.dtype != draft.dtype(data):
             data = self.add("Cast", [data], "lora_input", draft.shape(data))
         thin = self.add("Gemm", [data, self.matrix("lora_A", (rank, depth))], "lora_A", (*rows, rank), transB=1)
-        change = self.add("Gemm", [thin, self.matrix("lora_B", (shape[-1], rank))], "lora_B", (*rows, shape[-1]), transB=1)
+        change = self.add(
+            "Gemm", [thin, self.matrix("lora_B", (shape[-1], rank))], "lora_B", (*rows, shape[-1]), transB=1
+        )
         if draft.shape(change) != shape:
             change = self.add("Reshape", [change], "lora_rows", shape)
         terms = [frozen, self.add("Mul", [change], "lora_scaled", shape)]
@@ -182,8 +188,12 @@ class _Adapter:
         draft.insert(self.after, draft.new_node(self.node_id, "Add" if len(terms) == 2 else "Cast", terms, [result]))
 
     def merge_into_experts(self, slot: int, rank: int) -> None:
-        """As PEFT does, each step adds the adapters' product to the stacked weights. Both halves of a gate have a pair."""
-        draft, weight, axes = self.draft, self.draft.nodes[self.node_id].inputs[slot], axes_of(self.draft.ops[self.node_id])
+        """As PEFT does, each step adds the adapters' product to the stacked weights. Each half of a gate has a pair."""
+        draft, weight, axes = (
+            self.draft,
+            self.draft.nodes[self.node_id].inputs[slot],
+            axes_of(self.draft.ops[self.node_id]),
+        )
         if weight is None or axes is None or len(shape := draft.shape(weight)) != 3:
             return
         if "half*inner" in (axes.inputs[slot] or ()):

@@ -90,7 +90,9 @@ def test_a_stage_holds_a_micro_batch_for_each_stage_after_it(variant, llama):
 
 def test_a_large_head_takes_the_place_of_blocks_in_the_last_stage(variant, llama):
     # The head has the work of 3.76 blocks, so the first stage's share is (8 + 3.76) / 2.
-    first = variant(llama | {"num_hidden_layers": 8, "vocab_size": 2048}, train=True, pipeline_parallel=2, dims={"seq": 4})
+    first = variant(
+        llama | {"num_hidden_layers": 8, "vocab_size": 2048}, train=True, pipeline_parallel=2, dims={"seq": 4}
+    )
     stages = first.deriver.stages(first.recipe, Sizes())
     assert [stage.total("params") for stage in stages] == [6 * LAYER + 2048 * 64, 2 * LAYER + 2048 * 64 + 64]
 
