@@ -8,6 +8,9 @@ demo: .venv/.installed
 	$(BIN)/graphstore demo
 	$(BIN)/graphstore sweep --tag demo --dim seq=64,128,256,512 >/dev/null
 	$(BIN)/graphstore derive resnet50 --as int8 --weights int8 --activations int8 --fuse
+	$(BIN)/graphstore measure run mobilenet_v2 resnet50 unet bilstm vit_base bert_base --device this-machine
+	$(BIN)/graphstore calibrate --device this-machine
+	$(BIN)/graphstore predict mobilenet_v2 resnet50 --device this-machine --dim batch=4
 	$(BIN)/graphstore report -o report.html
 	@echo "Now look around in a browser: $(BIN)/graphstore explore"
 
@@ -33,7 +36,7 @@ docs: .venv/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --editable ".[run]"
 	touch $@
 
 .venv/.group-%: .venv/.installed

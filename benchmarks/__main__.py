@@ -13,6 +13,7 @@ from benchmarks import (
     reading,
     release,
     scaling,
+    serving,
     topology,
     training,
     variants,
@@ -43,6 +44,8 @@ BENCHMARKS = {
     "predict": prediction.speed,
     "training": training.errors,
     "layouts": training.layouts,
+    "serving": serving.errors,
+    "size": serving.sizing,
     "plan": variants.planning,
     "fusion": variants.fusion_beside_onnx_runtime,
 }

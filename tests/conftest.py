@@ -19,11 +19,32 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# What no installation can give.
+EXCUSES = ("needs the network", "this processor")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("network") and not os.environ.get("GRAPHSTORE_TEST_NETWORK"):
         pytest.skip("needs the network: set GRAPHSTORE_TEST_NETWORK=1")
+
+
+def fail_if_skipped(report):
+    """CI installs all that the tests need, so there a skip would hide a reference that is no longer checked."""
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("GRAPHSTORE_TEST_ALL"):
+        reason = report.longrepr[2]
+        if not any(excuse in reason for excuse in EXCUSES):
+            report.outcome, report.longrepr = "failed", f"GRAPHSTORE_TEST_ALL is set. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")

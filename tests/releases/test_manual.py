@@ -15,6 +15,7 @@ from click.testing import CliRunner
 import graphstore
 from graphstore import Store
 from graphstore.cli import cli
+from tests.edge.networks import Network, one_layer
 from tests.support import EXAMPLES, ROOT, onnx_model, save
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -37,6 +38,7 @@ def desk(tmp_path, demo_store, empty_database, monkeypatch):
     shutil.copytree(EXAMPLES, "models")
     save(onnx_model("g (float[?, 3, ?, ?] image) => (y) { y = Relu(image) }"), tmp_path / "net.onnx")
     (tmp_path / "results.csv").write_text(blocks(PAGES["latency.md"], "csv")[0])
+    (tmp_path / "kws.tflite").write_bytes(one_layer(Network.conv, "int8"))
     event = {"cat": "Node", "name": "node_linear_kernel_time", "ts": 0, "dur": 5}
     (tmp_path / "onnxruntime_profile.json").write_text(json.dumps([event]))
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import inspect
+import runpy
 from pathlib import Path
 
 import click
 
 import graphstore
-from graphstore.cli import cli
 from graphstore.db.library import public_definitions, signature
 from graphstore.db.statement import RowStream
 from graphstore.ops.registry import Operand
+from tests.support import ROOT
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 # Programs only pass these on, or are handed them.
@@ -42,9 +43,8 @@ def python_surface():
 
 
 def command_surface():
-    context = click.Context(cli)
-    for name in cli.list_commands(context):
-        for parameter in cli.get_command(context, name).params:
+    for name, command, _ in runpy.run_path(str(ROOT / "docs/generate.py"))["every_command"]():
+        for parameter in command.params:
             choices = getattr(parameter.type, "choices", [""])
             words = parameter.opts if isinstance(parameter, click.Option) else [parameter.name.upper()]
             yield from (f"graphstore {name} {word} {choice}".strip() for word in words for choice in choices)
