@@ -14,7 +14,7 @@ from graphstore.db.calibrations import Run
 from graphstore.db.catalog import EVERY_MODEL, among
 from graphstore.db.connection import DEFAULT_WAIT_SECONDS, Database
 from graphstore.db.statement import Parameters, RowStream
-from graphstore.errors import GraphstoreError, ModelError, did_you_mean, some_names
+from graphstore.errors import GraphstoreError, ModelError, some_names
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -202,25 +202,44 @@ class Store:
         label: str = "",
         *,
         tags: Names = (),
+        serving: bool = False,
+        tensor_parallel: int | None = None,
+        expert_parallel: int | None = None,
+        pipeline_parallel: int | None = None,
+        weights: str | None = None,
+        group_size: int | None = None,
+        keep: Names = (),
+        quantize: Names = (),
+        activations: str | None = None,
+        kv: str | None = None,
+        train: bool = False,
+        loss: str | None = None,
+        lora: int | None = None,
+        lora_targets: Names = (),
+        optimizer: str | None = None,
+        master_weights: str | None = None,
+        gradients: str | None = None,
+        checkpoint: bool = False,
+        freeze: Names = (),
+        micro_batches: int | None = None,
+        data_parallel: int | None = None,
+        zero: int | None = None,
+        fuse: bool = False,
         jobs: int | None = None,
         scheduler: str | None = None,
         progress: Progress | None = None,
-        **steps: Any,
     ) -> list[Outcome]:
         """Stores MODEL@LABEL for each model: that model as a runtime would run it.
 
-        `steps` are the flags of `graphstore derive`, such as `fuse=True`, `weights="int8"` or `tensor_parallel=2`.
+        The arguments from `serving` to `fuse` are the flags of `graphstore derive`.
         A model to which no step applies is passed over. A variant is a base only where it is named.
         """
+        given = dict(locals())
         from graphstore.pipeline.derive import derive_models
         from graphstore.pipeline.workers import Workers
         from graphstore.rewrites import Recipe
 
-        known = [field.name for field in fields(Recipe)]
-        for name in steps:
-            if name not in known:
-                raise TypeError(f"derive() has no argument {name!r}.{did_you_mean(name, known)}")
-        recipe = Recipe(**steps)
+        recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
         ids, are_named = self._ids(models, tags), models is not EVERY_MODEL
         return derive_models(self._database, ids, are_named, label, recipe, Workers(jobs, scheduler), progress)
 

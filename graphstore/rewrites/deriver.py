@@ -100,6 +100,7 @@ class Deriver:
         self._base, self._at_sizes = replace(base, nodes=nodes), at_sizes
         self._latest: Analysis | None = None
         self._remembered: OrderedDict[Hashable, _Progress] = OrderedDict()
+        self._nodes_remembered = 0
         # Called with the result of each rewrite, as tests do to verify it.
         self.after_each: Callable[[Analysis], None] = lambda analysis: None
 
@@ -137,11 +138,10 @@ class Deriver:
 
     def _remember(self, key: Hashable, progress: _Progress) -> None:
         self._remembered[key] = progress
-        while (
-            len(self._remembered) > 2
-            and sum(len(p.analysis.graph.nodes) for p in self._remembered.values()) > _MAX_NODES_REMEMBERED
-        ):
-            self._remembered.popitem(last=False)
+        self._nodes_remembered += len(progress.analysis.graph.nodes)
+        while len(self._remembered) > 2 and self._nodes_remembered > _MAX_NODES_REMEMBERED:
+            _, oldest = self._remembered.popitem(last=False)
+            self._nodes_remembered -= len(oldest.analysis.graph.nodes)
 
     def _run(self, sizes: Sizes, steps: Sequence[Step]) -> _Progress:
         key = (_key(sizes), tuple(steps))

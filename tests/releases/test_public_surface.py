@@ -34,7 +34,8 @@ def python_surface():
         yield from parameters_of(name, value) if is_constructed else [name]
         if inspect.isclass(value):
             fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-            for member in OPAQUE.get(name, sorted({*vars(value), *fields})):
+            ours = [base for base in value.__mro__ if base.__module__.startswith("graphstore")]
+            for member in OPAQUE.get(name, sorted(set(fields).union(*map(vars, ours)))):
                 found = getattr(value, member, None)
                 if not member.startswith("_"):
                     yield from (
