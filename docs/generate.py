@@ -18,6 +18,7 @@ from graphstore.ops.registry import RULES
 
 # The domains whose operators go by their bare names too.
 _OTHER_FORMATS = ("chlo", "coreml", "openvino", "stablehlo", "tflite")
+_OBVIOUS = ("The model's name.",)
 _COMMANDS_INTRO = """\
 # Commands
 
@@ -37,7 +38,7 @@ _SQL_INTRO = """\
 The views and macros are stored in the database file, so any DuckDB 2 client can use them. A macro reads the
 client's current database, whatever name is put before it: with several attached, `USE` one. `graphstore query NAME
 ARG...` and `Store.query` run one by name. An unknown model, node or device is an error, not an empty result. Names
-that begin with an underscore are private.
+that begin with an underscore are private. `graphstore schema` gives the columns' types.
 
 Counts are `HUGEINT`. Zero means free and NULL means unknown, so add up with `exact_sum`: plain `sum` skips NULLs and
 gives only a lower bound. [Cost conventions](costs.md) defines each number.
@@ -62,18 +63,19 @@ def every_command(group: click.Group = cli, prefix: str = "") -> Iterator[tuple[
 
 def commands_page() -> Iterator[str]:
     yield _COMMANDS_INTRO
+    described = set[tuple[str, str]]()
     for name, command, context in every_command():
         assert command.help
         about, _, examples = command.help.partition("\b")
         usage = " ".join(["graphstore", name, *command.collect_usage_pieces(context)[1:]])
         yield f"## {name}\n\n`{usage}`\n\n{' '.join(about.split())}\n"
         records = [option.get_help_record(context) for option in command.params if isinstance(option, click.Option)]
-        rows = [
-            [f"`{flag}`", text]
+        options = {
+            flag: text
             for flag, text in filter(None, records)
             if not flag.startswith(("--db", "--format [table|csv|json|markdown]"))
-        ]
-        yield from [_table(["Option", "Meaning"], rows)] if rows else []
+        }
+        yield from _entries(options, described)
         yield (
             "```console\n"
             + "".join(f"{line.strip()}\n" for line in examples.splitlines() if "graphstore" in line)
@@ -81,8 +83,18 @@ def commands_page() -> Iterator[str]:
         )
 
 
+def _entries(entries: dict[str, str], described: set[tuple[str, str]]) -> Iterator[str]:
+    """A list of columns or options. One that an earlier section describes is only named."""
+    lines = [f"- `{name}`: {text}\n" for name, text in entries.items() if (name, text) not in described]
+    if repeated := [f"`{name}`" for name, text in entries.items() if (name, text) in described]:
+        lines.append(f"- As above: {', '.join(repeated)}.\n")
+    described.update(entries.items())
+    yield from ["".join(lines)] if lines else []
+
+
 def sql_page() -> Iterator[str]:
     yield _SQL_INTRO
+    described = set[tuple[str, str]]()
     topics = [(topic, list(group)) for topic, group in groupby(public_definitions().values(), lambda d: d.topic)]
     index = [[topic, ", ".join(f"[{d.name}](#{d.name})" for d in group)] for topic, group in topics]
     tables = [(key, list(rows)) for key, rows in groupby(describe_schema(), lambda row: row[:3]) if key[1] == "table"]
@@ -90,15 +102,14 @@ def sql_page() -> Iterator[str]:
     yield "## Tables\n"
     for (name, _, purpose), columns in tables:
         yield f"### {name}\n\n{purpose}\n"
-        yield _table(["Column", "Type", "Meaning"], [[f"`{row[3]}`", row[4], row[5]] for row in columns])
+        yield from _entries({row[3]: row[5] for row in columns}, described)
     for topic, group in topics:
         yield f"## {topic.capitalize()}\n"
         for item in group:
             yield f"### {item.name}\n\n`{signature(item)}`: {item.purpose}\n"
-            if item.arguments:
-                yield "".join(f"- `{name}`: {text}\n" for name, text in item.arguments.items())
-            if item.columns:
-                yield _table(["Column", "Meaning"], [[f"`{name}`", text] for name, text in item.columns.items()])
+            if arguments := [f"`{name}`: {text}" for name, text in item.arguments.items() if text not in _OBVIOUS]:
+                yield "Takes " + " ".join(arguments) + "\n"
+            yield from _entries(item.columns, described)
             yield f"```sql\n{item.example}\n```\n"
 
 
