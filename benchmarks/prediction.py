@@ -23,9 +23,9 @@ from benchmarks.measuring import ROOT, Row, graphstore
 from graphstore import Store
 from graphstore.analysis import analyse
 from graphstore.analysis.results import Sizes
+from graphstore.db import SHIPPED_CALIBRATIONS
 from graphstore.db.catalog import GRAPH_TABLES
 from graphstore.db.connection import Database
-from graphstore.db.library import SHIPPED_CALIBRATIONS
 from graphstore.formats import read_graph
 from graphstore.formats.source import LocalFile, ReadOptions
 from graphstore.prediction.calibration import calibrate

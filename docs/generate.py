@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 from graphstore.cli import cli
-from graphstore.db.library import describe_schema, public_definitions, signature
+from graphstore.db.definitions import public_definitions, signature
+from graphstore.db.library import describe_schema
 from graphstore.formats.coreml import operators as coreml
 from graphstore.formats.openvino import operators as openvino
 from graphstore.formats.pt2.operators import TRANSLATIONS

@@ -468,7 +468,7 @@ class Store:
 
     def query(self, name: str, /, *arguments: Any, **named: Any) -> Result:
         """Runs a view or macro of the SQL library."""
-        from graphstore.db.library import bind_arguments, find_definition, library_call
+        from graphstore.db.definitions import bind_arguments, find_definition, library_call
 
         definition = find_definition(name)
         given = bind_arguments(definition, arguments, named)

@@ -33,7 +33,7 @@ def open_store() -> "Store":
 
 def has_models(store: "Store") -> bool:
     """Says how to begin if there are none."""
-    from graphstore.db.connection import HOW_TO_BEGIN
+    from graphstore.db import HOW_TO_BEGIN
 
     if os.path.exists(store.path):
         with store.stream("SELECT 1 FROM models LIMIT 1") as result:

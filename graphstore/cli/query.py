@@ -10,7 +10,7 @@ import click
 from graphstore.cli import options
 from graphstore.cli.options import open_store
 from graphstore.cli.output import output_that_never_waits
-from graphstore.db.library import bind_arguments, find_definition, public_definitions, signature
+from graphstore.db.definitions import bind_arguments, find_definition, public_definitions, signature
 from graphstore.errors import GraphstoreError, QueryError, did_you_mean
 from graphstore.report.format import printable
 from graphstore.report.table import READABLE_FORMATS, write_rows

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.library import SHIPPED_CALIBRATIONS
+from graphstore.db import SHIPPED_CALIBRATIONS
 from graphstore.db.spelling import values_query
 
 _TEXT_COLUMNS = ("device", "runtime", "kernel_class", "source")
@@ -67,7 +67,7 @@ def install_shipped(connection: Connection) -> None:
 
 def store_calibration(connection: Connection, run: Run, rows: list[dict[str, Any]]) -> None:
     """In place of any other for the same run, even a shipped one."""
-    from graphstore.db.writer import insert_records
+    from graphstore.db.records import insert_records
 
     connection.execute(
         f"DELETE FROM calibrations WHERE {_SAME_RUN}", [run.device, run.runtime, run.settings_text or "{}"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.connection import HOW_TO_BEGIN
+from graphstore.db import HOW_TO_BEGIN
 from graphstore.db.spelling import literal
 from graphstore.errors import GraphstoreError, QueryError, did_you_mean, some_names
 from graphstore.version import COST_VERSION

@@ -20,14 +20,13 @@ from typing import Any, BinaryIO, TypeVar
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db import FORMAT_VERSIONS, files, library
+from graphstore.db import FORMAT_VERSIONS, HOW_TO_BEGIN, files, library
 from graphstore.db.ownership import clash_text
 from graphstore.db.sharing import OpenFile, Turns, lasting_read_lock
 from graphstore.db.spelling import literal
 from graphstore.db.statement import interrupts_raised
 from graphstore.errors import DatabaseError
 
-HOW_TO_BEGIN = "Begin with `graphstore ingest PATH` or `graphstore demo`."
 DEFAULT_WAIT_SECONDS = 600.0
 
 _T = TypeVar("_T")

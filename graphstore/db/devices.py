@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
+from graphstore.db import SHIPPED_DEVICES
 from graphstore.db.catalog import fetch_dicts, labels_from
-from graphstore.db.library import SHIPPED_FILE
 from graphstore.db.spelling import values_query
 from graphstore.errors import GraphstoreError, QueryError, did_you_mean
 from graphstore.ir.dtypes import parse_dtype
@@ -56,7 +56,7 @@ class Device(NamedTuple):
 
 
 def shipped_devices() -> list[Device]:
-    devices = tomllib.loads(SHIPPED_FILE.read_text("utf-8"))
+    devices = tomllib.loads(SHIPPED_DEVICES.read_text("utf-8"))
     return [Device(name, capacity_bytes=round(d.pop("capacity_gibibytes") * 2**30), **d) for name, d in devices.items()]
 
 

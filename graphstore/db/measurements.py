@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.library import column_types
 from graphstore.db.ownership import keeping_columns
-from graphstore.db.writer import table_of
+from graphstore.db.records import table_of
+from graphstore.db.settings import column_types
 
 _SAME_RUN = " AND ".join(
     ["m.model_id = i.model_id", "m.metric = i.metric"]

@@ -14,6 +14,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import calibrations, library, ownership
 from graphstore.db.catalog import MODEL_TABLES
+from graphstore.db.definitions import definitions
 from graphstore.db.devices import shipped_rows
 from graphstore.db.ownership import Clash
 from graphstore.db.spelling import quoted
@@ -23,7 +24,7 @@ from graphstore.resources import data_dir
 def clashes(connection: Connection, revisions: Sequence[str]) -> list[Clash]:
     """What the user has made under a name that `revisions` or today's library would take."""
     changes = list(map(_changes_of, revisions))
-    needed = library.definitions().keys() - library.installed_names(connection)
+    needed = definitions().keys() - library.installed_names(connection)
     needed |= {table for change in changes for table in change["NEW_TABLES"]}
     named = [o for o in ownership.objects(connection) if o.schema == "main" and o.name.lower() in needed]
     found = [Clash(kind, name) for kind, _, name in named]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
-from graphstore.db.library import sql_text
-from graphstore.db.spelling import quoted
+from graphstore.db.spelling import quoted, sql_text
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.limits import MAX_PATTERN_CHARACTERS, MAX_PATTERN_EDGES, MAX_PATTERN_HOPS, MAX_PATTERN_NODES
 

@@ -1,6 +1,7 @@
 """Values and names as SQL text."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
@@ -27,3 +28,14 @@ def values_query(rows: Sequence[Mapping[str, Any]]) -> str:
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def sql_text(text: str) -> str:
+    """A string as SQL. What cannot be printed is spelled with chr(), so that the query survives being copied."""
+    parts: list[str] = []
+    for is_printable, run in groupby(text, str.isprintable):
+        if is_printable:
+            parts.append("'" + "".join(run).replace("'", "''") + "'")
+        else:
+            parts += (f"chr({ord(character)})" for character in run)
+    return parts[0] if len(parts) == 1 else "(" + (" || ".join(parts) or "''") + ")"

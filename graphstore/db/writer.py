@@ -13,12 +13,13 @@ from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db.catalog import GRAPH_TABLES, among, remove_models
 from graphstore.db.history import keeping_history
-from graphstore.db.library import column_types
 from graphstore.db.lineage import keeping_true_variants
 from graphstore.db.ownership import keeping_columns
 from graphstore.db.packing import ids_array, repeated
-from graphstore.db.result import ARROW_TYPES, ID, TEXT
+from graphstore.db.records import insert_records, insert_rows, table_of
+from graphstore.db.result import ID, TEXT
 from graphstore.db.rows import LAYOUTS, ModelRows
+from graphstore.db.settings import column_types
 
 _ROWS_PER_INSERT = 3 * 122_880  # DuckDB's row groups
 _OP_TOTALS = """
@@ -79,7 +80,7 @@ def _insert_models(connection: Connection, entries: Sequence[Entry]) -> None:
         insert_records(connection, table, records)
     for table in LAYOUTS:
         for rows in _unpacked(entries, table):
-            _insert(connection, table, rows)
+            insert_rows(connection, table, rows)
     connection.execute(_OP_TOTALS.format(models=among([entry.model_id for entry in entries])))
 
 
@@ -95,17 +96,6 @@ def store_sweeps(connection: Connection, records: list[dict[str, Any]]) -> None:
             insert_records(connection, "sweeps", records)
 
 
-def insert_records(connection: Connection, table: str, records: list[dict[str, Any]]) -> None:
-    if records:
-        _insert(connection, table, table_of(connection, table, records))
-
-
-def table_of(connection: Connection, table: str, records: list[dict[str, Any]]) -> pa.Table:
-    """With each column of `table`, in its own type. What a record lacks is NULL."""
-    kinds = {name: ARROW_TYPES[kind] for name, kind in column_types(connection)[table].items()}
-    return pa.table({name: pa.array([r.get(name) for r in records], kind) for name, kind in kinds.items()})
-
-
 def _owner(entry: Entry) -> dict[str, Any]:
     return {"model_id": entry.model_id, "model": entry.name}
 
@@ -119,9 +109,3 @@ def _unpacked(entries: Sequence[Entry], table: str) -> Iterator[pa.Table]:
         ids, names = pa.array([e.model_id for e in owners], ID), pa.array([e.name for e in owners], TEXT)
         rows = pa.table(LAYOUTS[table].unpack(parts)).append_column("model_id", repeated(ids, places))
         yield rows.append_column("model", repeated(names, places))
-
-
-def _insert(connection: Connection, table: str, rows: pa.Table) -> None:
-    connection.register("incoming", rows)
-    connection.execute(f"INSERT INTO {table} BY NAME FROM incoming")
-    connection.unregister("incoming")

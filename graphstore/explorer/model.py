@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError, QueryError
 from graphstore.explorer.folding import Part, fold
 from graphstore.explorer.outline import Numbers, Outline

@@ -2,8 +2,8 @@
 
 import re
 
-from graphstore.db.connection import HOW_TO_BEGIN
-from graphstore.db.library import sql_text
+from graphstore.db import HOW_TO_BEGIN
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError
 from graphstore.explorer.reader import Reader
 from graphstore.explorer.state import State, block_json, cell_json

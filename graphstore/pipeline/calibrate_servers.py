@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from graphstore.db.calibrations import Run
 from graphstore.db.connection import Database
 from graphstore.db.devices import read_device
+from graphstore.db.records import insert_records
 from graphstore.db.result import ID, TEXT, Result, result_of
 from graphstore.db.rows import StoredModel
-from graphstore.db.writer import insert_records
 from graphstore.errors import GraphstoreError, ModelError, QueryError
 from graphstore.metrics import LATENCY, TOKEN_TIMES
 from graphstore.pipeline.predict import calibrate_runs

@@ -17,10 +17,11 @@ from graphstore.db.calibrations import add_calibrations, own_calibrations
 from graphstore.db.catalog import GRAPH_TABLES, MODEL_TABLES, Record, among, one_of
 from graphstore.db.connection import Database
 from graphstore.db.history import State, add_history, history_of, states_of
+from graphstore.db.records import insert_records
 from graphstore.db.result import ID, TEXT
 from graphstore.db.schema import metadata
 from graphstore.db.spelling import literal, quoted
-from graphstore.db.writer import insert_records, replacing_models
+from graphstore.db.writer import replacing_models
 from graphstore.errors import DatabaseError
 from graphstore.pipeline.outcomes import Outcome, Progress
 

@@ -8,9 +8,9 @@ from duckdb import DuckDBPyConnection as Connection
 from graphstore.analysis import analyse
 from graphstore.analysis.results import Analysis, Sizes
 from graphstore.db import catalog
+from graphstore.db.records import insert_records
 from graphstore.db.result import COUNT, ID, SHAPE, TEXT, Result
 from graphstore.db.rows import fetch_models
-from graphstore.db.writer import insert_records
 from graphstore.edge.micro_kernels import UnknownArenaError
 from graphstore.edge.plan import Arena, Placed, check_request, ideal_arena, plan_arena
 from graphstore.errors import QueryError

@@ -16,8 +16,9 @@ from graphstore.db import catalog
 from graphstore.db.catalog import OLDER_RULES, Record, among
 from graphstore.db.connection import Database
 from graphstore.db.history import outdated_sweeps
+from graphstore.db.records import table_of
 from graphstore.db.rows import StoredModel, fetch_models, rows_of, totals_row
-from graphstore.db.writer import Entry, store_models, store_sweeps, table_of
+from graphstore.db.writer import Entry, store_models, store_sweeps
 from graphstore.errors import FixedSizeError, GraphstoreError, ModelError, some_names
 from graphstore.formats.trace import retraced
 from graphstore.ir.graph import Graph

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphstore.db.calibrations import Run
 from graphstore.db.catalog import EVERY_MODEL
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError
 from graphstore.metrics import LATENCY, TOTALS, totals_of
 from graphstore.report.checked_files import paths_among, store_with_files

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from graphstore.db.calibrations import Run
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.report.selection import Record, records
 from graphstore.store import Store

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from graphstore.db.calibrations import Run
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError, did_you_mean, some_names
 from graphstore.metrics import LATENCY, TOTALS
 from graphstore.report.format import readable_text

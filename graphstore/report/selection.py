@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphstore.db.catalog import EVERY_MODEL, outdated_note, outdated_query
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import QueryError
 from graphstore.store import Names, Store
 
@@ -67,7 +67,7 @@ def select(store: Store, models: Names = EVERY_MODEL, tags: Names = (), baseline
         # It says which name or tag is wrong, and offers the nearest.
         store.summary(selection.names or EVERY_MODEL, tags=selection.tags)
     if not found:
-        from graphstore.db.connection import HOW_TO_BEGIN
+        from graphstore.db import HOW_TO_BEGIN
 
         if not selection.tags:
             raise QueryError(f"there are no models in {store.path} yet. {HOW_TO_BEGIN}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.metrics import HEADLINES, exact_sum
 from graphstore.report.format import readable_text, total_or_bound
 from graphstore.report.selection import records

@@ -11,7 +11,7 @@ import duckdb
 import pytest
 
 from graphstore import DatabaseError, Store
-from graphstore.db import library
+from graphstore.db import definitions, library
 from tests.support import COMMAND, dense, save
 
 
@@ -114,8 +114,8 @@ def test_ctrl_c_inside_duckdb_is_an_interruption(run, monkeypatch):
 
 def test_library_needs_no_blank_line_between_statements(monkeypatch):
     text = "{0} MACRO a() AS ';';\n-- Two.\n{0} VIEW b AS SELECT 2;\n{0} MACRO c() AS 3;".format("CREATE OR REPLACE")
-    monkeypatch.setattr(library, "_files", lambda: {"00_test": text})
-    found = library.definitions.__wrapped__().values()
+    monkeypatch.setattr(definitions, "query_files", lambda: {"00_test": text})
+    found = definitions.definitions.__wrapped__().values()
     assert [(d.name, d.purpose, d.sql[-3:]) for d in found] == [
         ("a", "", "';'"),
         ("b", "Two.", "T 2"),

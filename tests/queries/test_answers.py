@@ -7,7 +7,7 @@ import pytest
 
 from graphstore import QueryError
 from graphstore.db import library
-from graphstore.db.library import public_definitions
+from graphstore.db.definitions import public_definitions
 from tests.support import dense, onnx_model, save, weight
 
 

@@ -6,7 +6,7 @@ import networkx as nx
 import pytest
 
 from graphstore import QueryError, check
-from graphstore.db.library import public_definitions
+from graphstore.db.definitions import public_definitions
 from tests.queries.test_match import OPS, graphs_of, random_graph
 from tests.support import dense, onnx_model, save, weight
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 import graphstore
-from graphstore.db.library import public_definitions, signature
+from graphstore.db.definitions import public_definitions, signature
 from graphstore.db.statement import RowStream
 from graphstore.ops.registry import Operand
 from tests.support import ROOT

@@ -10,7 +10,7 @@ import pytest
 
 from graphstore import GraphstoreError, Store
 from graphstore.db.catalog import EVERY_MODEL
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.report.compare import ratio_text
 from graphstore.report.output import print_report, write_report
 from tests.report.zoo import HOSTILE_NAMES, HUGE_MACS

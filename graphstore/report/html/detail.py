@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.metrics import TOTALS
 from graphstore.report.format import CRITICAL, bytes_text, count_text, family_color, translucent
 from graphstore.report.html.blocks import ACCENT, Block, chart_text, hover, table_of, text_table

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.report.format import readable_text, time_text
 from graphstore.report.html.blocks import ACCENT, Block, Figure, hover, left_out, log_axis, model_points

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.metrics import TOTALS
 from graphstore.report.compare import (
     HEADINGS,
