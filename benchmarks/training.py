@@ -35,7 +35,7 @@ _LAYOUT = ("tensor_parallel", "pipeline_parallel", "micro_batches", "data_parall
 # Where the fits start, and what they are pulled toward.
 _ALLOCATOR, _TRAINER = Allocator(0.2, 1, 0.2, 0.2), Trainer(0.7, 0.7, 0.7, 0.3, 2e-4, 5e-5, 2e-4)
 # Too little memory is the worse error, so the fit is of this quantile.
-_MEMORY_QUANTILE = 0.65
+_MEMORY_QUANTILE = 0.6
 _COVERAGE = 0.8
 
 

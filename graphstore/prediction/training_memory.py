@@ -17,7 +17,7 @@ from graphstore.rewrites.deriver import Stage
 from graphstore.rewrites.step import IN_FLIGHT
 
 # CUDA's context and the libraries' workspaces.
-_CONTEXT_BYTES = 2**29
+_CONTEXT_BYTES = round(0.4 * 2**30)
 # A freed block of the largest size, and one of half of it, stay reserved: the logits in float32 and in 16 bits.
 _LARGEST_BLOCKS = 1.5
 # torch's allocator gives its spare blocks back before it runs out. Few measured runs reserve more than this share.
@@ -58,7 +58,7 @@ class Allocator(NamedTuple):
         return round(max(needed, wanted))
 
 
-ALLOCATOR = Allocator(0.09, 1.14, 0.27, 0.18)
+ALLOCATOR = Allocator(0.131, 1.05, 0.253, 0.184)
 
 
 def held_in(stages: Sequence[Stage], recipe: Recipe) -> Held:

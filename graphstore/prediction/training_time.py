@@ -34,7 +34,7 @@ class Trainer(NamedTuple):
     bandwidth_share: float
     link_share: float
     network_share: float
-    # What the host takes to start a collective, and what each hop between nodes takes.
+    # What the host takes to start a collective, and what each step of a ring that spans nodes takes.
     collective_seconds: float
     hop_seconds: float
     # In the measured runs, a pipeline that spans nodes makes the host wait this long for each rank of each collective.
@@ -76,6 +76,6 @@ def reach_of(recipe: Recipe, device: Device) -> str:
     return "pipeline" if recipe.stages > 1 else "network"
 
 
-TRAINER = Trainer(0.68, 0.75, 0.9, 0.33, 3e-4, 5e-5, 2.4e-4)
+TRAINER = Trainer(0.667, 0.802, 0.879, 0.501, 0.000371, 4.39e-05, 0.000234)
 # Four measured times in five lie between these multiples of the prediction, for a model left out of the fit.
-INTERVALS = {"node": (0.8, 1.3), "network": (0.7, 1.7), "pipeline": (0.6, 4)}
+INTERVALS = {"node": (0.8, 1.32), "network": (0.68, 1.84), "pipeline": (0.63, 3.61)}

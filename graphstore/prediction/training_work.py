@@ -20,6 +20,7 @@ class Exchanges(NamedTuple):
     """Collectives of one purpose."""
 
     launches: float = 0
+    # The steps of the rings that span nodes.
     network_hops: float = 0
     # Of those that stay within a node, and of those that do not.
     link_seconds: float = 0
@@ -59,8 +60,8 @@ def _stage_work(stage: Stage, recipe: Recipe, device: Device) -> StageWork:
         for node_id, collective in collectives_of(analysis).items():
             purpose = purpose_of(analysis, node_id, collective, recipe)
             # The slowest link between two stages sets the pace of all.
-            group = collective._replace(ranks=recipe.stages) if purpose == "neighbours" else collective
-            exchanges[purpose] += factor * np.array(_timed(group, device))
+            spread = recipe.stages if purpose == "neighbours" else collective.ranks
+            exchanges[purpose] += factor * np.array(_timed(collective, spread, device))
     count = recipe.micro_batch_count
     return StageWork(
         stage.alike,
@@ -118,10 +119,13 @@ def purpose_of(analysis: Analysis, node_id: int, collective: Collective, recipe:
     return "updated" if node.phase == "update" else "replicas"
 
 
-def _timed(collective: Collective, device: Device) -> Exchanges:
-    seconds, spans_nodes = collective.seconds(device), device.spans_nodes(collective.ranks, collective.stride)
-    if seconds is None:
+def _timed(collective: Collective, spread: int, device: Device) -> Exchanges:
+    """`spread` is the number of cards whose links it may use."""
+    rate, spans_nodes = device.link_rate(spread, collective.stride), device.spans_nodes(spread, collective.stride)
+    if rate is None:
         raise ModelError(f"{device.name} has no rate for its links between {'nodes' if spans_nodes else 'cards'}")
     if spans_nodes:
-        return Exchanges(collective.launches, collective.hops(device), 0, seconds)
-    return Exchanges(collective.launches, 0, seconds, 0)
+        return Exchanges(
+            collective.launches, collective.launches * (collective.ranks - 1), 0, collective.link_bytes / rate
+        )
+    return Exchanges(collective.launches, 0, collective.link_bytes / rate, 0)
