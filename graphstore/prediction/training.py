@@ -38,10 +38,9 @@ def verdict_on(stages: Sequence[Stage], recipe: Recipe, device: Device) -> Verdi
         work = work_of(stages, recipe, device)
     except ModelError as error:
         return Verdict(memory, fits, note=str(error))
-    parts, unlike = TRAINER.step(work, recipe), _unlike_the_measured(stages, recipe, device)
+    parts, notes = TRAINER.step(work, recipe), _unlike_the_measured(stages, recipe, device)
     latency, unstalled = 1000 * sum(parts), 1000 * sum(TRAINER._replace(stall_seconds=0).step(work, recipe))
-    (low, high), widening = INTERVALS[reach_of(recipe, device)], _WIDENING ** len(unlike)
-    notes = [f"The constants are borrowed from runs {' '.join(unlike)}"] if unlike else []
+    (low, high), widening = INTERVALS[reach_of(recipe, device)], _WIDENING ** len(notes)
     if unstalled < (1 - _NOTABLE_STALL) * latency:
         notes.append("Tensor parallelism stalled in the measured pipelines across nodes; the low end has no stall")
     lowest = min(latency * low, unstalled) / widening
@@ -52,9 +51,9 @@ def _unlike_the_measured(stages: Sequence[Stage], recipe: Recipe, device: Device
     costs = [cost for stage in stages for cost in stage.terms[0][1].costs.nodes if cost.macs]
     is_transformer = {cost.family for cost in costs} == {"matmul", "attention"}
     is_alike = is_transformer and recipe.fuse and all(cost.op != "MoE" and cost.dtype == "bfloat16" for cost in costs)
-    notes = [] if device.name == MEASURED_DEVICE else [f"on {MEASURED_DEVICE}"]
+    notes = [] if device.name == MEASURED_DEVICE else [f"The constants are borrowed from {MEASURED_DEVICE}"]
     if not is_alike or recipe.lora or recipe.weights:
-        notes.append("that pretrain a dense, fused transformer in bfloat16")
+        notes.append("Only dense pretraining in bfloat16 was measured")
     if (recipe.zero or 0) >= 2:
-        notes.append("with ZeRO 0 and 1")
+        notes.append("ZeRO 2 and 3 were not measured")
     return notes
