@@ -76,6 +76,11 @@ def test_the_peak_is_that_of_transformers_with_its_loss(config):
     assert peak + 2 * 512 * 8016 * 2 == pytest.approx(113.7 * 2**20, rel=0.1)
 
 
+def test_a_long_sequence_holds_what_transformers_does(llama3):
+    (whole,) = llama3.stages(Recipe(train=True, checkpoint=True), Sizes({"seq": 12_246}))
+    assert whole.total("footprint_bytes") == pytest.approx(35.9 * GIB, rel=0.03)
+
+
 def test_qlora_fits_about_as_many_tokens_as_published(llama3):
     """Unsloth's table gives 5,789 for transformers with FlashAttention 2 on 24 GB."""
     flags = "--train --weights nf4 --lora 32 --optimizer adam --checkpoint --fuse"
@@ -127,7 +132,9 @@ def test_a_listed_layout_is_predicted_as_it_was_listed(store, run, config):
     assert {row["batch"] * row["micro_batches"] * row["data_parallel"] for row in rows} == {4}
     listed = next(row for row in rows if row["pipeline_parallel"] == 2)
     run("derive", "small", "--as", "x", "--jobs", "1", *shlex.split(listed["derive_flags"]))
-    (predicted,) = store.predict("small@x", device="h100-sxm", dims={"batch": listed["batch"], "seq": 64}, jobs=1).to_dicts()
+    (predicted,) = store.predict(
+        "small@x", device="h100-sxm", dims={"batch": listed["batch"], "seq": 64}, jobs=1
+    ).to_dicts()
     for name in ("latency_ms", "low_ms", "high_ms", "memory_bytes"):
         assert predicted[name] == pytest.approx(listed[name])
     assert predicted["bubble_ms"] > 0
