@@ -121,8 +121,13 @@ WITH
     GROUP BY ALL),
   _calibrated AS (
     SELECT DISTINCT _fit, device, runtime, settings, max_launch_share, min_latency_ms, max_latency_ms, interval_ratio,
-           max_footprint_bytes
+           max_footprint_bytes, is_shipped
     FROM query_table(_fit_table)),
+  _asked AS (
+    SELECT * REPLACE (if(is_shipped AND model_id IN (SELECT model_id FROM models WHERE contains(recipe, '--train')),
+                         'this calibration is for inference: use `graphstore predict` for a training step',
+                         unknown_reason) AS unknown_reason)
+    FROM query_table(_model_table) CROSS JOIN _calibrated),
   _capacities AS (SELECT lower(device) AS _name, min(capacity_bytes) AS capacity_bytes FROM devices GROUP BY ALL),
   _rated AS (
     SELECT *, if(unknown_reason IS NULL, coalesce(total_us, 0) / 1000, NULL) AS latency_ms,
@@ -132,11 +137,11 @@ WITH
                     + (0.25 * distance) ** 2)) AS ratio,
            -- Autocast and fusion let a runtime hold less than the footprint, and a measured run may prove it.
            footprint_bytes > capacity_bytes AND footprint_bytes <= max_footprint_bytes AS may_fit
-    FROM query_table(_model_table) CROSS JOIN _calibrated LEFT JOIN _sums USING (_fit, model_id)
+    FROM _asked LEFT JOIN _sums USING (_fit, model_id)
     LEFT JOIN _capacities ON _name = lower(device))
 SELECT model_id, model, device, runtime, settings, dims, latency_ms, latency_ms / ratio AS low_ms,
        latency_ms * ratio AS high_ms, footprint_bytes AS memory_bytes,
-       if(may_fit, NULL, footprint_bytes <= capacity_bytes) AS fits,
+       if(may_fit OR unknown_reason IS NOT NULL, NULL, footprint_bytes <= capacity_bytes) AS fits,
        coalesce(unknown_reason, nullif(concat_ws('; ',
          if(novel_share > 0.1, 'more ' || novelty || ' work than any measured model', NULL),
          if(novel_launch_share > 0.1, 'smaller kernels than any measured model', NULL),

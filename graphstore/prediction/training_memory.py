@@ -36,10 +36,12 @@ class Held(NamedTuple):
     interleaved: int
     # What one micro-batch gathers and scatters, if no pipeline keeps the host from running ahead of the card.
     exchanged: int
+    # What PEFT adds when it prepares a quantised model.
+    widened: int = 0
 
 
 class Allocator(NamedTuple):
-    """The bytes that are reserved for each byte of the last four fields of `Held`."""
+    """The bytes reserved for each byte of `Held`'s activations, buffered weights, interleaved and exchanged."""
 
     fragmentation: float
     gradient_buffers: float
@@ -50,7 +52,7 @@ class Allocator(NamedTuple):
     def overhead_bytes(self, held: Held, device: Device) -> int:
         """It does not fall as the sizes grow, with the footprint added, so `fit` can search over it."""
         scattered = self.fragmentation * held.activations + self.gradient_buffers * held.buffered_weights
-        needed = _CONTEXT_BYTES + max(scattered, _LARGEST_BLOCKS * held.largest_activation)
+        needed = _CONTEXT_BYTES + held.widened + max(scattered, _LARGEST_BLOCKS * held.largest_activation)
         spare = self.interleaving * held.interleaved + self.exchange_buffers * held.exchanged
         wanted = _CONTEXT_BYTES + scattered + spare
         if device.capacity_bytes is not None:
@@ -77,7 +79,19 @@ def held_in(stages: Sequence[Stage], recipe: Recipe) -> Held:
         sum(factor * _trained_bytes(analysis) for factor, analysis in stage.terms) if is_buffered else 0,
         activations if recipe.stages > 1 else 0,
         0 if recipe.stages > 1 else sum(factor * _exchanged(analysis, recipe) for factor, analysis in stage.terms),
+        _widened(first) if recipe.lora and recipe.weights == "nf4" and recipe.loss != "chunked" else 0,
     )
+
+
+def _widened(analysis: Analysis) -> int:
+    """QLoRA in transformers holds the embedding and the head in float32, and autocast copies the head back to 16 bits.
+
+    Trainers with a chunked loss do neither.
+    """
+    trained, specs = set(trained_weights(analysis.graph)), analysis.shapes.specs
+    frozen = (specs[t] for t, role in enumerate(analysis.costs.roles) if role == "weight" and t not in trained)
+    sizes = [spec.bytes or 0 for spec in frozen if spec.dtype in ("float16", "bfloat16")]
+    return sum(sizes) + max(sizes, default=0)
 
 
 def _trained_bytes(analysis: Analysis) -> int:

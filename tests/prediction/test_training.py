@@ -16,7 +16,7 @@ from graphstore.prediction.training import verdict_on
 from graphstore.prediction.training_time import Trainer
 from graphstore.prediction.training_work import Exchanges, StageWork
 from graphstore.rewrites import Deriver, Recipe
-from tests.support import EXAMPLES
+from tests.support import EXAMPLES, dense, save
 
 GIB = 2**30
 DEVICES = {device.name: device for device in shipped_devices()}
@@ -84,7 +84,7 @@ def test_a_long_sequence_holds_what_transformers_does(llama3):
 def test_qlora_fits_about_as_many_tokens_as_published(llama3):
     """Unsloth's table gives 5,789 for transformers with FlashAttention 2 on 24 GB."""
     flags = "--train --weights nf4 --lora 32 --optimizer adam --checkpoint --fuse"
-    assert [verdict(llama3, flags, "rtx-4090", seq=seq).fits for seq in (5789, 7200)] == [True, False]
+    assert [verdict(llama3, flags, "rtx-4090", seq=seq).fits for seq in (5200, 6000)] == [True, False]
 
 
 @pytest.mark.parametrize(("weights", "published"), [("", 16.2), ("--weights nf4", 7.4)])
@@ -155,3 +155,12 @@ def test_sizing_says_what_is_missing_or_too_large(store, config):
         with pytest.raises(GraphstoreError, match=words):
             store.size("small", **asked | change)
     assert store.size("small", **asked).rows == []
+
+
+def test_sql_gives_no_inference_time_for_a_training_step(store, tmp_path):
+    store.ingest(save(dense(8), tmp_path / "net.onnx"))
+    store.derive("net", "t", train=True)
+    rows = store.sql(
+        "SELECT latency_ms IS NULL, note LIKE '%training%' FROM predicted_totals('rtx-4090', 'torch')"
+    ).rows
+    assert not rows[0][0] and rows[1] == (True, True)
