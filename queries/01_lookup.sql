@@ -55,25 +55,32 @@ SELECT src_node_id AS src, dst_node_id AS dst FROM _edges_of(_model) WHERE src_n
 CREATE OR REPLACE MACRO exact_sum(amount) AS
 CASE WHEN count(amount) = count(*) THEN coalesce(sum(amount), 0) END;
 
--- One row: the node that a number or a name stands for.
+-- The one id of those found for `_text`, or an error.
+CREATE OR REPLACE MACRO _only_node(_ids, _text) AS
+CASE coalesce(len(_ids), 0)
+  WHEN 1 THEN _ids[1]
+  WHEN 0 THEN error('the model has no node ' || coalesce('''' || _text || '''', 'NULL')
+                    || '. find_nodes(model, pattern) searches their names')
+  ELSE error(len(_ids) || ' nodes are named ''' || _text || '''. Give one of their ids: ' || _ids[:10]::VARCHAR)
+END;
+
+-- One row: the node that a number or a name stands for. DuckDB takes a macro within its own argument for infinite
+-- recursion, so node_id_of, which users pass here, must not call it.
 CREATE OR REPLACE MACRO _node(_model, _which) AS TABLE
 WITH _asked AS MATERIALIZED (SELECT _which::VARCHAR AS text, typeof(_which) = 'VARCHAR' AS is_name),
 _found AS (
   SELECT list(_n.node_id ORDER BY _n.node_id) AS ids FROM _nodes_of(_model) _n, _asked
   WHERE _asked.text = CASE WHEN _asked.is_name THEN _n.name ELSE _n.node_id::VARCHAR END)
-SELECT CASE coalesce(len(ids), 0)
-  WHEN 1 THEN ids[1]
-  WHEN 0 THEN error('the model has no node ' || coalesce('''' || text || '''', 'NULL')
-                    || '. find_nodes(model, pattern) searches their names')
-  ELSE error(len(ids) || ' nodes are named ''' || text || '''. Give one of their ids: ' || ids[:10]::VARCHAR)
-END AS id
-FROM _found, _asked;
+SELECT _only_node(ids, text) AS id FROM _found, _asked;
 
 -- The id of the node with this name. It is an error if there is none, or more than one.
 -- @arg model: The model's name.
 -- @arg name: The node's name.
 -- @example SELECT node_id_of('resnet50', 'node_linear') AS node_id
-CREATE OR REPLACE MACRO node_id_of(model, name) AS (SELECT id FROM _node(model, name::VARCHAR));
+CREATE OR REPLACE MACRO node_id_of(model, name) AS (
+  WITH _sought AS MATERIALIZED (SELECT name::VARCHAR AS _text),
+  _named AS (SELECT list(_n.node_id ORDER BY _n.node_id) AS _ids FROM _nodes_of(model) _n JOIN _sought ON _n.name = _text)
+  SELECT _only_node(_ids, _text) FROM _named, _sought);
 
 -- The nodes whose name, module or operator holds some text, in any case.
 -- @arg model: The model's name.
