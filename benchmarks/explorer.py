@@ -66,7 +66,7 @@ def first_views(folder: Path) -> Iterator[Row]:
         "the table of 10,000 models": (_zoo(folder / "small.duckdb", 10_000), "models", "#totals a"),
         "the table of 100,000 models": (_zoo(folder / "large.duckdb", 100_000), "models", "#totals a"),
         "the graph of Llama-3-70B": (store.path, "model?model=llama3_70b", ".box"),
-        "the charts beside it": (store.path, "model?model=llama3_70b", ".main-svg"),
+        "the charts beside it": (store.path, "model?model=llama3_70b", "aside .chart > *"),
         "a graph of 100,000 nodes": (store.path, "model?model=residual", ".box"),
     }
     with sync_playwright() as driver:

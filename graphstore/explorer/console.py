@@ -3,6 +3,8 @@
 import io
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import groupby, islice
 from numbers import Number
@@ -12,11 +14,10 @@ import duckdb
 
 from graphstore.db import patterns
 from graphstore.db.catalog import EVERY_MODEL
-from graphstore.db.definitions import public_definitions, signature
-from graphstore.db.library import describe_schema
-from graphstore.db.spelling import sql_text
-from graphstore.db.statement import query_errors
+from graphstore.db.library import describe_schema, public_definitions, signature, sql_text
+from graphstore.db.statement import RowStream, query_errors
 from graphstore.errors import QueryError
+from graphstore.explorer.highlights import nodes_in
 from graphstore.explorer.reader import Reader
 from graphstore.explorer.state import State
 from graphstore.report.format import exact_text
@@ -25,8 +26,8 @@ from graphstore.report.table import write_rows
 
 _MAX_SHOWN_ROWS = 1000
 _LONGEST_CELL = 20_000
-_NODE_COLUMN = re.compile(r"(.*_)?node_ids?")
-_STRING = re.compile(r"'((?:[^']|'')*)'")
+_CHANGED = "the database has changed since these rows were shown. Run the query again, then download it"
+_ANSWERING = ("SELECT", "EXPLAIN", "PRAGMA", "CALL", "MULTI", "EXECUTE")
 # {model} stands for one that is in the database.
 _EXAMPLES = (
     ("Largest models", "sql", "SELECT model, params, flops FROM model_summary ORDER BY params DESC LIMIT 20"),
@@ -48,37 +49,50 @@ def _prepared(store: Reader, state: State) -> tuple[Reader, str, list[str]]:
     else:
         sql = store.match_sql(text, model or EVERY_MODEL, where=state.text("where") or None)
         variables = list(patterns.parse(text).labels)
-    if state.dims():
-        _refuse_transactions(sql)
+    _require_query(sql)
     return store, sql, variables
 
 
-def _refuse_transactions(sql: str) -> None:
-    """A copy in memory is read-only through the transaction that it is read in, which COMMIT would end."""
+def _require_query(sql: str) -> None:
     with duckdb.connect() as parser, query_errors(parser):
-        if any(statement.type == duckdb.StatementType.TRANSACTION for statement in parser.extract_statements(sql)):
-            raise QueryError("the explorer is read-only, and has no use for BEGIN, COMMIT or ROLLBACK")
+        kinds = [statement.type.name for statement in parser.extract_statements(sql)]
+    # A copy in memory is read-only through the transaction that it is read in, which COMMIT would end.
+    if "TRANSACTION" in kinds:
+        raise QueryError("the explorer is read-only, and has no use for BEGIN, COMMIT or ROLLBACK")
+    if kinds and kinds[-1] not in _ANSWERING:
+        raise QueryError(
+            "the explorer is read-only, and keeps nothing from one run to the next, not even a temporary table. "
+            "Use WITH, or end with the query that needs it"
+        )
+
+
+@contextmanager
+def _streamed(store: Reader, sql: str, max_rows: int | None = None) -> Iterator[RowStream]:
+    try:
+        with store.stream(sql, max_rows=max_rows) as result:
+            yield result
+    except OverflowError:
+        raise QueryError("a date or an interval is too large to show. Cast it to text with ::VARCHAR") from None
 
 
 def rows(file: Reader, state: State) -> Record:
-    store, sql, variables = _prepared(file, state)
-    most, began = min(_MAX_SHOWN_ROWS, file.source.max_rows), time.perf_counter()
-    with store.stream(sql) as result:
-        columns, found = result.columns, list(islice(result.rows, most + 1))
-    seconds, shown = time.perf_counter() - began, found[:most]
-    node_places = [place for place, name in enumerate(columns) if name in variables or _NODE_COLUMN.fullmatch(name)]
-    models = _models(store, sql, columns, shown) if node_places else []
+    most = min(_MAX_SHOWN_ROWS, file.source.max_rows)
+    with file.snapshot():
+        store, sql, variables = _prepared(file, state)
+        version, began = file.source.version(), time.perf_counter()
+        with _streamed(store, sql) as result:
+            columns, found = result.columns, list(islice(result.rows, most + 1))
+        seconds, shown = time.perf_counter() - began, found[:most]
+        nodes = nodes_in(store, sql, columns, variables, shown)
     return {
         "sql": sql,
+        "version": version,
         "seconds": seconds,
         "is_cut": len(found) > most,
-        "max_rows": file.source.max_rows,
         "columns": columns,
         "is_number": [any(_is_number(row[place]) for row in shown) for place in range(len(columns))],
         "rows": [list(map(_cell, row)) for row in shown],
-        "nodes": [
-            {"model": model, "ids": _ids([row[place] for place in node_places])} for row, model in zip(shown, models)
-        ],
+        "nodes": nodes,
     }
 
 
@@ -92,25 +106,14 @@ def _cell(value: Any) -> str | None:
     return None if value is None else text[:_LONGEST_CELL] + ("…" if len(text) > _LONGEST_CELL else "")
 
 
-def _ids(values: list[Any]) -> list[int]:
-    flat = (member for value in values for member in (value if isinstance(value, list) else [value]))
-    return [value for value in flat if type(value) is int and 0 <= value < 2**31]
-
-
-def _models(store: Reader, sql: str, columns: list[str], shown: list[tuple[Any, ...]]) -> list[str]:
-    """Whose nodes each row has: its `model`, or else the one model that the SQL names."""
-    if "model" in columns:
-        return [exact_text(row[columns.index("model")]) for row in shown]
-    texts = ", ".join(["NULL", *(sql_text(text.replace("''", "'")) for text in set(_STRING.findall(sql)))])
-    named = records(store, f"SELECT model FROM models WHERE model IN ({texts})")
-    return [named[0]["model"]] * len(shown) if len(named) == 1 else []
-
-
 def csv(file: Reader, state: State) -> str:
     """All the rows, or an error: a file that was cut short would pass for the whole."""
-    store, sql, _ = _prepared(file, state)
-    with store.stream(sql, max_rows=file.source.max_rows) as result:
-        write_rows(out := io.StringIO(), result.columns, result.rows, "csv")
+    with file.snapshot():
+        if state.text("version") not in ("", file.source.version()):
+            raise QueryError(_CHANGED)
+        store, sql, _ = _prepared(file, state)
+        with _streamed(store, sql, file.source.max_rows) as result:
+            write_rows(out := io.StringIO(), result.columns, result.rows, "csv")
     return out.getvalue()
 
 
@@ -135,6 +138,7 @@ def reference(store: Reader, state: State) -> Record:
         return re.sub(r"'resnet50'|'bert_base'|'mobilenet_v2'|\{model\}", lambda _: model, example)
 
     return {
+        "first_steps": [] if found else store.source.first_steps(),
         "examples": [{"title": title, "language": kind, "text": adapted(text)} for title, kind, text in _EXAMPLES],
         "entries": [entry | {"example": adapted(entry["example"])} for entry in _entries()],
     }

@@ -50,15 +50,24 @@ def fold(outline: Outline) -> list[Part]:
     parts = _members(outline, 0, len(outline), 0)
     while len(parts) == 1 and parts[0].kind == "module":
         parts = parts[0].members
-    return _sections(outline, list(_gathered(parts)), _MAX_AT_TOP)
+    has_blocks = any(part.kind in ("module", "repeat") for part in parts)
+    return _at_most(outline, list(_gathered(outline, parts, _MIN_GATHERED)) if has_blocks else parts, _MAX_AT_TOP)
 
 
-def _gathered(parts: list[Part]) -> Iterator[Part]:
+def _gathered(outline: Outline, parts: list[Part], least: int) -> Iterator[Part]:
     """Beside modules, a run of loose nodes such as the making of a mask is one section."""
-    has_modules = any(part.kind in ("module", "repeat") for part in parts)
     for is_loose, same in groupby(parts, lambda part: part.kind in ("node", "kernel")):
         run = list(same)
-        yield from [_section(run)] if has_modules and is_loose and len(run) >= _MIN_GATHERED else run
+        yield from [_section(_sections(outline, run, _MAX_INSIDE))] if is_loose and len(run) >= least else run
+
+
+def _at_most(outline: Outline, parts: list[Part], most: int) -> list[Part]:
+    """Loose nodes make room first, since a section would hide the modules in it."""
+    if len(parts) > most and any(part.kind == "module" for part in parts):
+        gathered = list(_gathered(outline, parts, 2))
+        if len(gathered) <= most:
+            return gathered
+    return _sections(outline, parts, most)
 
 
 def _section(run: list[Part]) -> Part:
@@ -67,7 +76,11 @@ def _section(run: list[Part]) -> Part:
 
 def _members(outline: Outline, start: int, end: int, level: int) -> list[Part]:
     parts = _repeats(outline, list(_split(outline, start, end, level, level)))
-    return _sections(outline, [_filled(outline, part) for part in parts], _MAX_INSIDE)
+    parts = [_filled(outline, part) for part in parts]
+    # The module that holds the layers is the model's real top, whatever wraps it.
+    if any(part.kind == "repeat" and part.last_level > part.first_level for part in parts):
+        parts = list(_gathered(outline, parts, _MIN_GATHERED))
+    return _at_most(outline, parts, _MAX_INSIDE)
 
 
 def _split(outline: Outline, start: int, end: int, own_level: int, level: int) -> Iterator[Part]:
@@ -107,7 +120,7 @@ def _filled(outline: Outline, part: Part) -> Part:
         block = [_filled(outline, member) for member in _repeats(outline, part.members)]
         if len(block) == 1 and block[0].kind == "module":
             part.last_level, block = block[0].last_level, block[0].members
-        part.members = _sections(outline, block, _MAX_INSIDE)
+        part.members = _at_most(outline, block, _MAX_INSIDE)
     return part
 
 

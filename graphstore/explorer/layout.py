@@ -59,7 +59,7 @@ def _dot(boxes: list[Record], frames: list[Record], arrows: list[Record]) -> str
                 yield f'"{item["key"]}" [width={width:.3f}, height={height:.3f}];'
 
     edges = [
-        f'"{arrow["source"]}" -> "{arrow["target"]}" [id={place}, label={_space(len(arrow["label"]) * 5.8 + 14, 10)}];'
+        f'"{arrow["source"]}" -> "{arrow["target"]}" [id={place}, label={_space(len(arrow["label"]) * 6.2 + 14, 10)}];'
         for place, arrow in enumerate(arrows)
     ]
     settings = 'ranksep=0.14; nodesep=0.22; newrank=true; node [shape=box, fixedsize=true, label=""];'

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ OUTSIDE = -1
 
 # Past this, the rest of a path is one name.
 _MAX_LEVELS = 32
+_CONTRACTIONS = ("attention", "matmul", "convolution")
 # A gradient's attributes point at its forward node, so they differ between copies.
 _NODES = """
 SELECT op, family, coalesce(module, '') AS module, phase, coalesce(kernel_id, -1) AS kernel, topo_order AS step,
@@ -41,7 +43,10 @@ class Outline:
         is_drawn = hosts == np.arange(len(hosts))
         in_order = np.argsort(nodes["step"])
         drawn = in_order[is_drawn[in_order]].tolist()
-        paths, kernels = _paths(nodes, drawn), nodes["kernel"].tolist()
+        is_end = np.append(is_drawn, True)
+        kept = is_end[edges["src"]] & is_end[edges["dst"]]
+        modules = _modules(nodes, edges["src"][kept], edges["dst"][kept])
+        paths, kernels = _paths(nodes, modules, drawn), nodes["kernel"].tolist()
         order = _by_module(drawn, paths, kernels)
 
         self.node_ids = np.array(order, int)
@@ -56,8 +61,6 @@ class Outline:
         positions = np.full(len(hosts) + 1, OUTSIDE)
         positions[self.node_ids] = np.arange(len(order))
         self.position_of = positions[hosts]
-        is_end = np.append(is_drawn, True)
-        kept = is_end[edges["src"]] & is_end[edges["dst"]]
         sources, targets = positions[edges["src"][kept]], positions[edges["dst"][kept]]
         by_target = np.lexsort((sources, targets))
         self.sources, self.targets = sources[by_target], targets[by_target]
@@ -102,16 +105,44 @@ def _hosts(is_folded: Numbers, steps: Numbers, sources: Numbers, targets: Number
     return hosts
 
 
-def _paths(nodes: dict[str, Numbers], drawn: list[int]) -> list[Path]:
+def _modules(nodes: dict[str, Numbers], sources: Numbers, targets: Numbers) -> list[Path]:
+    """An optimiser's new nodes have no module. Each joins the one that holds both what it reads and its reader."""
+    split = {module: tuple(module.split(".", _MAX_LEVELS)) if module else () for module in set(nodes["module"])}
+    own = [split[module] for module in nodes["module"]]
+    if all(split.values()) or not any(split.values()):
+        return own
+    is_inner, steps = (sources != OUTSIDE) & (targets != OUTSIDE), nodes["step"].tolist()
+    links = set(zip(sources[is_inner].tolist(), targets[is_inner].tolist()))
+    # The nearest module on each side: that of the last node to feed it, and of the first to read it.
+    before, after, readers = list(own), list(own), defaultdict(list)
+    for source, target in sorted((link for link in links if not own[link[1]]), key=lambda link: steps[link[0]]):
+        before[target] = before[source] or before[target]
+    for source, target in sorted((link for link in links if not own[link[0]]), key=lambda link: -steps[link[1]]):
+        after[source] = after[target] or after[source]
+        readers[source].append(target)
+    modules = list(own)
+    for node, (reader, *others) in readers.items():
+        modules[node] = _shared(before[node], after[node])
+        # A fused attention begins its layer, so what it reads is still the layer before.
+        if not others and own[reader] and nodes["family"][node] in _CONTRACTIONS:
+            modules[node] = _numbered_block(own[reader], len(modules[node])) or modules[node]
+    return modules
+
+
+def _shared(one: Path, other: Path) -> Path:
+    return tuple(name for name, _ in takewhile(lambda names: names[0] == names[1], zip(one, other)))
+
+
+def _numbered_block(path: Path, level: int) -> Path:
+    """The outermost block such as layers.3 that `path` lies in, from `level` down."""
+    return next((path[: place + 1] for place in range(level, len(path)) if path[place].isdigit()), ())
+
+
+def _paths(nodes: dict[str, Numbers], modules: list[Path], drawn: list[int]) -> list[Path]:
     """A training step's phases are its top modules. A kernel lies whole in the module of its costliest node."""
-    has_phases = len(set(nodes["phase"])) > 1
-    places = list(zip(nodes["phase"].tolist(), nodes["module"].tolist()))
-    split = {
-        (phase, module): ((phase or "",) if has_phases else ())
-        + tuple(module.split(".", _MAX_LEVELS) if module else ())
-        for phase, module in set(places)
-    }
-    paths = list(map(split.__getitem__, places))
+    paths = list(modules)
+    if len(set(nodes["phase"])) > 1:
+        paths = [(phase or "", *module) for phase, module in zip(nodes["phase"].tolist(), modules)]
     kernels = defaultdict(list)
     for node, kernel in zip(drawn, nodes["kernel"][drawn].tolist()):
         if kernel >= 0:

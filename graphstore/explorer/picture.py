@@ -12,6 +12,7 @@ from graphstore.explorer.layout import FOLD_SOME, laid_out
 from graphstore.explorer.outline import OUTSIDE, Numbers, Outline
 from graphstore.explorer.scene import Scene, Shown
 from graphstore.report.format import family_color, printable, shape_text
+from graphstore.report.html.blocks import counted
 from graphstore.report.selection import Record, records
 from graphstore.store import Store
 
@@ -109,7 +110,7 @@ def _box(outline: Outline, shown: Shown, measure: Measure) -> Record:
         what = _module_name(outline, shown)
     else:
         count, noun = (kernel_count, "kernel") if kernel_count else (end - start, "node")
-        what = f"{count:,} {noun}{('s' if count != 1 else '')}"
+        what = counted(count, noun)
     return {
         "key": part.key,
         "kind": part.kind,
@@ -119,6 +120,7 @@ def _box(outline: Outline, shown: Shown, measure: Measure) -> Record:
         "tooltip": printable(".".join(outline.paths[start][: part.last_level]) or title),
         "color": family_color(outline.families[start + int(np.argmax(outline.flops[start:end]))]),
         "node_id": int(outline.node_ids[start]) if part.kind == "node" else None,
+        "kernel_id": outline.kernels[start] if part.kind == "kernel" else None,
         "is_kernel": part.kind in ("node", "kernel") and kernel_count == 1 and not (shown.parent or "").startswith("k"),
     }
 
@@ -129,9 +131,9 @@ def _frame(scene: Scene, shown: Shown) -> Record:
         title = f"kernel {outline.kernels[part.start + shown.shift]}"
     else:
         title = _short(_module_name(outline, shown) or ("block" if part.copies > 1 else _title(outline, shown)))
-    counted = f"{scene.opened[part.key] + 1:,} of {part.copies:,}" if part.copies > 1 else ""
-    width = round((len(title) + len(counted)) * _TITLE_LETTER + (84 if counted else 24))
-    about = {"title": title, "copy": scene.opened[part.key], "copies": part.copies, "counted": counted}
+    place = f"{scene.opened[part.key] + 1:,} of {part.copies:,}" if part.copies > 1 else ""
+    width = round((len(title) + len(place)) * _TITLE_LETTER + (84 if place else 24))
+    about = {"title": title, "copy": scene.opened[part.key], "copies": part.copies, "counted": place}
     return {"key": part.key, "kind": part.kind, "parent": shown.parent, "label_width": width} | about
 
 

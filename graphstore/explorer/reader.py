@@ -1,10 +1,12 @@
 """What a request reads: the file, or one of its models costed again in memory. Each query keeps to the limits."""
 
 import os
+import shlex
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +21,9 @@ from graphstore.errors import GraphstoreError
 from graphstore.store import Store
 
 _T = TypeVar("_T")
-_MAX_KEPT = 12
+_MAX_KEPT = 24
+# A request that has run this long gives way to a writer. One that waits touches its marker far more often than this.
+_PATIENCE_SECONDS = 1.0
 
 
 class Source:
@@ -31,10 +35,23 @@ class Source:
         self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()
         self._lock = threading.Lock()
 
-    def version(self) -> tuple[tuple[int, int, int], ...]:
+    def version(self) -> str:
         """It changes whenever anything is written."""
         paths = (file := os.path.realpath(self.path), f"{file}.wal")
-        return tuple((s.st_ino, s.st_mtime_ns, s.st_size) for s in map(os.stat, filter(os.path.exists, paths)))
+        return str([(s.st_ino, s.st_mtime_ns, s.st_size) for s in map(os.stat, filter(os.path.exists, paths))])
+
+    def is_awaited(self) -> bool:
+        """Whether another command is waiting to write."""
+        with suppress(OSError):
+            return abs(time.time() - os.stat(f"{os.path.realpath(self.path)}.waiting").st_mtime) < _PATIENCE_SECONDS
+        return False
+
+    def command(self, *words: str) -> str:
+        """A command line for this database."""
+        return shlex.join(["graphstore", *(() if self.path == Store().path else ("--db", str(self.path))), *words])
+
+    def first_steps(self) -> list[str]:
+        return [self.command("demo"), self.command("ingest", "PATH")]
 
     def kept(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """Made once, however many requests ask at the same time, until the file changes."""
@@ -56,12 +73,32 @@ class _Kept:
         self.value: Any = None
 
 
+class Cancellation(threading.Event):
+    """Set when nobody waits for the answer any more. It also reads as set while a long request keeps a writer out."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+        self.restart()
+
+    def restart(self) -> None:
+        self._began, self.has_given_way = time.monotonic(), False
+
+    def is_abandoned(self) -> bool:
+        return super().is_set()
+
+    def is_set(self) -> bool:
+        if time.monotonic() - self._began > _PATIENCE_SECONDS and self._source.is_awaited():
+            self.has_given_way = True
+        return self.has_given_way or self.is_abandoned()
+
+
 class Reader(Store):
     """A Store for one request."""
 
-    def __init__(self, source: Source, cancelled: threading.Event, database: Database | None = None) -> None:
+    def __init__(self, source: Source, cancelled: Cancellation, database: Database | None = None) -> None:
         super().__init__(source.path)
-        self.source, self._cancelled = source, cancelled
+        self.source, self.cancelled = source, cancelled
         self._database = database or Database(source.path, source.timeout, memory_limit=source.memory_limit)
 
     def at(self, model: str, dims: Mapping[str, int]) -> "Reader":
@@ -69,7 +106,7 @@ class Reader(Store):
         if not dims:
             return self
         copy = self.source.kept(("sizes", model, *sorted(dims.items())), lambda: self._costed(model, dims))
-        return Reader(self.source, self._cancelled, copy)
+        return Reader(self.source, self.cancelled, copy)
 
     def _costed(self, model: str, dims: Mapping[str, int]) -> Database:
         from graphstore.db.rows import fetch_models
@@ -80,7 +117,8 @@ class Reader(Store):
         with self._database.reading() as file:
             model_id = catalog.model_id_of(file, model)
             (record,) = catalog.records(file, catalog.among([model_id]))
-            stored, devices = fetch_models(file, [model_id])[model_id], self.sql("FROM devices").to_arrow()
+            stored = fetch_models(file, [model_id])[model_id]
+            shared = {table: self.sql(f"FROM {table}").to_arrow() for table in ("devices", "calibrations")}
         result = cost_again(stored, sizes := sizes_from(dims, None), [])
         if result.error:
             raise result.error
@@ -90,15 +128,16 @@ class Reader(Store):
         connection = duckdb.connect(config={"python_enable_replacements": False, "temp_directory": ""})
         connection.execute(creation_sql())
         library.install(connection)
-        connection.execute("DELETE FROM devices")
-        connection.from_arrow(devices).insert_into("devices")
+        for table, rows in shared.items():
+            connection.execute(f"DELETE FROM {table}")
+            connection.from_arrow(rows).query("copied", f"INSERT INTO {table} BY NAME FROM copied")
         entry = Entry(model_id, model, result.rows, record.source, record.tags, record.ingested_at, None, None, False)
         store_models(connection, [entry])
         sandbox(connection, self.source.memory_limit)
         return _Copy(self.path, connection)
 
     def _limits(self, timeout: float | None, max_rows: int | None) -> Limits:
-        return Limits(self.source.timeout, max_rows, self._cancelled)
+        return Limits(self.source.timeout, max_rows, self.cancelled)
 
 
 class _Copy(Database):

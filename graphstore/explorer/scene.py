@@ -13,7 +13,8 @@ Opened = Mapping[str, int]
 
 # The width and height of the pane in a large window, in pixels.
 USUAL_ROOM = (900, 800)
-_LEAST_LEGIBLE_SCALE = 0.65
+# A first view is drawn at full size, so that it can be read. It may be this much taller than the room, but no wider.
+_SCREENS_DOWN = 1.5
 # About what each takes of a layout, in pixels.
 _ROW_HEIGHT, _FRAME_HEIGHT, _PORTS_HEIGHT, _BOX_WIDTH, _ARROW_WIDTH = 68, 24, 80, 190, 120
 _MAX_BOXES = 36
@@ -94,8 +95,8 @@ class Scene:
             rows[target] = max(rows[target], rows[source] + 1)
         return rows
 
-    def scale_in(self, room: tuple[int, int]) -> float:
-        """About the scale at which it would fit. A layout would take too long to be tried for each view."""
+    def extent(self) -> tuple[int, int]:
+        """About its width and height. A layout would take too long to be tried for each view."""
         rows = self.rows()
         widths = np.bincount(rows, minlength=max(rows) + 2) * _BOX_WIDTH
         for source, target in {arrow[:2] for arrow in self.arrows()}:
@@ -104,7 +105,7 @@ class Scene:
             else:
                 widths[rows[source] + 1 : rows[target]] += _ARROW_WIDTH
         height = max(rows) * _ROW_HEIGHT + len(self.frames) * _FRAME_HEIGHT + _PORTS_HEIGHT
-        return min(room[0] / widths.max(), room[1] / height)
+        return widths.max(), height
 
 
 def first_view(outline: Outline, top: list[Part], room: tuple[int, int] = USUAL_ROOM) -> dict[str, int]:
@@ -124,7 +125,9 @@ def first_view(outline: Outline, top: list[Part], room: tuple[int, int] = USUAL_
         wider = Scene(outline, top, scene.opened | {part.key: 0})
         # Better to scroll than to see next to nothing.
         allowance = 2 if len(scene.boxes) < _TOO_FEW_BOXES else 1
-        if len(wider.boxes) <= _MAX_BOXES and wider.scale_in(room) * allowance >= _LEAST_LEGIBLE_SCALE:
+        width, height = wider.extent()
+        is_in_room = width <= allowance * room[0] and height <= allowance * _SCREENS_DOWN * room[1]
+        if len(wider.boxes) <= _MAX_BOXES and is_in_room:
             scene = wider
     return scene.opened
 

@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 import socket
-import threading
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
@@ -22,8 +21,8 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graphstore.errors import GraphstoreError
-from graphstore.explorer import console, model, zoo
-from graphstore.explorer.reader import Reader, Source
+from graphstore.explorer import console, deploy, model, panels, zoo
+from graphstore.explorer.reader import Cancellation, Reader, Source
 from graphstore.explorer.state import State
 from graphstore.report.selection import Record
 
@@ -39,17 +38,23 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
-_ANSWERS: dict[str, Callable[[Reader, State], Record | str]] = {
-    "version": lambda store, state: {"version": str(store.source.version())},
+_MAX_ATTEMPTS = 3
+_SHARED_WITH_REPORT = ("charts.js", "filter.js", "labels.js", "sorting.js", "theme.css")
+_Work = Callable[[Reader, State], Record | str]
+_ANSWERS: dict[str, _Work] = {
+    "version": lambda store, state: {"version": store.source.version()},
+    "vocabulary": zoo.vocabulary,
     "models": zoo.models,
     "plot": zoo.plot,
     "comparison": zoo.comparison,
     "overview": model.overview,
     "graph": model.graph,
-    "panel": model.panel,
+    "panel": panels.panel,
     "rows": console.rows,
     "csv": console.csv,
     "reference": console.reference,
+    "deployable": deploy.choices,
+    "layouts": deploy.layouts,
 }
 
 
@@ -87,7 +92,19 @@ class _OwnerOnly:
         await (self._app if is_allowed else refusal)(scope, receive, send_with_headers)
 
 
-def _application(source: Source, running: set[threading.Event], token: str) -> Starlette:
+def _giving_way(work: _Work, source: Source, cancelled: Cancellation, state: State) -> Record | str:
+    """A reader keeps writers out, and a waiting writer all new readers. So a long request stops, and starts again."""
+    for _ in range(_MAX_ATTEMPTS):
+        cancelled.restart()
+        try:
+            return work(Reader(source, cancelled), state)
+        except GraphstoreError:
+            if not cancelled.has_given_way or cancelled.is_abandoned():
+                raise
+    raise GraphstoreError("it was stopped to let another command write. Try again when that has finished")
+
+
+def _application(source: Source, running: set[Cancellation], token: str) -> Starlette:
     """`running` holds the event that cancels each request in progress."""
 
     async def answer(request: Request) -> Response:
@@ -98,14 +115,14 @@ def _application(source: Source, running: set[threading.Event], token: str) -> S
         except ClientDisconnect:
             return Response()
         # With the body read, the only message left is that the browser has stopped waiting.
-        cancelled, leaving = threading.Event(), asyncio.ensure_future(request.receive())
+        cancelled, leaving = Cancellation(source), asyncio.ensure_future(request.receive())
         leaving.add_done_callback(lambda _: cancelled.set())
         running.add(cancelled)
         try:
-            result = await run_in_threadpool(work, Reader(source, cancelled), state)
+            result = await run_in_threadpool(_giving_way, work, source, cancelled, state)
         except GraphstoreError as error:
             # A mistake in a query is an answer like any other, not a fault for the browser to log.
-            return JSONResponse({"error": str(error)})
+            return JSONResponse({"error": str(error).strip() or "the query raised an error with no message"})
         finally:
             leaving.cancel()
             running.discard(cancelled)
@@ -120,10 +137,7 @@ def _application(source: Source, running: set[threading.Event], token: str) -> S
         Route("/plotly.js", file(files("plotly") / "package_data" / "plotly.min.js")),
         # As in the package, so that one path serves both the browser and the linter.
         Mount("/explorer/static", StaticFiles(directory=_HERE / "static")),
-        *(
-            Route(f"/report/html/{name}", file(_HERE.parent / "report" / "html" / name))
-            for name in ("charts.js", "labels.js", "theme.css")
-        ),
+        *(Route(f"/report/html/{name}", file(_HERE.parent / "report" / "html" / name)) for name in _SHARED_WITH_REPORT),
     ]
     return Starlette(routes=routes, middleware=[Middleware(_OwnerOnly, token)])
 
@@ -141,7 +155,7 @@ def listen(port: int | None) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, source: Source) -> None:
-        self._running: set[threading.Event] = set()
+        self._running: set[Cancellation] = set()
         self._token = secrets.token_hex(24)
         app = _application(source, self._running, self._token)
         super().__init__(uvicorn.Config(app, log_level="error", lifespan="off", ws="none"))

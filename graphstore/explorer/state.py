@@ -7,6 +7,8 @@ from graphstore.errors import GraphstoreError
 from graphstore.report.html.blocks import Block, Cell, Table
 from graphstore.report.selection import Record
 
+NUMBER = re.compile(r"-?([0-9]{1,38}\.?[0-9]{0,38}|\.[0-9]{1,38})(e[+-]?[0-9]{1,2})?")
+
 
 class State:
     """A person can edit a URL, so each value is checked where it is read."""
@@ -28,6 +30,9 @@ class State:
     def number(self, name: str) -> int | None:
         return whole_number(name, self.text(name)) if self.text(name) else None
 
+    def amount(self, name: str) -> float | None:
+        return real_number(name, self.text(name)) if self.text(name) else None
+
     def dims(self) -> dict[str, int]:
         pairs = (text.rpartition("=") for text in self.texts("dim"))
         return {name: whole_number(name, size) for name, _, size in pairs}
@@ -39,6 +44,12 @@ def whole_number(name: str, text: str) -> int:
     return int(text)
 
 
+def real_number(name: str, text: str) -> float:
+    if not NUMBER.fullmatch(text):
+        raise GraphstoreError(f"{name} must be a number, not {text!r}")
+    return float(text)
+
+
 def cell_json(cell: Cell) -> Record:
     """The exact value is text, since JavaScript's numbers stop at 2^53."""
     exact = None if cell.value is None else ("at least " if cell.is_bound else "") + f"{cell.value:,}"
@@ -46,7 +57,8 @@ def cell_json(cell: Cell) -> Record:
 
 
 def table_json(table: Table) -> Record:
-    return table._asdict() | {"rows": [list(map(cell_json, row)) for row in table.rows]}
+    rows, footer = ([list(map(cell_json, row)) for row in part] for part in (table.rows, table.footer))
+    return table._asdict() | {"rows": rows, "footer": footer}
 
 
 def block_json(block: Block) -> Record:

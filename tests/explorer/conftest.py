@@ -7,6 +7,7 @@ import pytest
 from graphstore import Store
 from graphstore.explorer.reader import Source
 from graphstore.explorer.server import Server, listen
+from tests.browsing import ENGINES, launched, watched_page
 from tests.explorer import models
 
 
@@ -39,3 +40,33 @@ def explored(tmp_path_factory, empty_database):
 def address(explored):
     with _serving(explored.path) as served:
         yield served
+
+
+@pytest.fixture
+def changing(explored, tmp_path):
+    """A copy that a test may write to, and its address."""
+    store = Store(shutil.copy(explored.path, tmp_path / "changing.duckdb"))
+    with _serving(store.path) as served:
+        yield store, served
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory, empty_database):
+    """The address of a zoo with times and accuracies."""
+    folder = tmp_path_factory.mktemp("measured")
+    store = Store(shutil.copy(empty_database, folder / "measured.duckdb"))
+    models.fill_measured(store, folder / "results.csv")
+    with _serving(store.path) as served:
+        yield served
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def browser(request):
+    with launched(request.param) as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(browser):
+    with watched_page(browser, ("http://127.0.0.1:", "file:")) as opened:
+        yield opened

@@ -40,3 +40,16 @@ def fill(store):
     builder.op("Relu", builder.input("x", ["frames", 3]), name="relu")
     store.add(builder.build())
     store.derive("stack", "fused", fuse=True, jobs=1)
+
+
+# For each size of a product: its latency in ms, and its accuracy. The 256 is slower than the 192, and no better.
+RESULTS = {64: (1, 50), 128: (4, 60), 192: (12, 70), 256: (30, 65), 320: (55, 80)}
+
+
+def fill_measured(store, results):
+    for size in (*RESULTS, 224):
+        store.add(product(f"p{size}", size))
+    lines = [f"p{size},{latency},{top1}" for size, (latency, top1) in RESULTS.items()]
+    results.write_text("\n".join(["model,latency_ms,top1", *lines]))
+    store.measure_import(results, device="board", runtime="litert")
+    store.calibrate(device="board", jobs=1)

@@ -62,3 +62,30 @@ def test_any_graph_opens_small_and_every_node_can_be_reached(store, seed):
         scene = Scene(outline, top, path_to(top, position))
         box = scene.boxes[scene.box_at[position]]
         assert (box.part.kind, outline.node_ids[box.part.start + box.shift]) == ("node", node_id)
+
+
+def test_a_node_with_no_module_stays_in_its_layer(store):
+    """As after an optimiser: a fused product begins each layer, and a new node lies in its middle."""
+    builder = GraphBuilder("fused")
+    x = builder.op("Relu", builder.input("x", [1, 8]), module="embed")
+    for layer in range(4):
+        x = builder.op("MatMul", x, builder.weight(f"w{layer}", [8, 8]))
+        x = builder.op("Neg", builder.op("Relu", x, module=f"layers.{layer}.act"))
+        x = builder.op("Tanh", x, module=f"layers.{layer}.out")
+    store.add(builder.build())
+    outline, top = folded(store, "fused")
+    assert [(part.kind, part.copies, part.size) for part in top] == [("node", 1, 1), ("repeat", 4, 4)]
+    assert [path[:2] for path in outline.paths[1:]] == [("layers", str(at // 4)) for at in range(16)]
+
+
+def test_main_modules_stay_in_view_among_many_loose_nodes(store):
+    builder, generator = GraphBuilder("speech"), random.Random(0)
+    x = builder.input("x", [1, 8])
+    for module in ("encoder", "durations", "flow", "decoder"):
+        x = builder.op("Tanh", builder.op("Relu", x, module=module), module=module)
+        for _ in range(20):
+            x = builder.op(generator.choice(["Abs", "Cos", "Erf", "Exp", "Neg", "Sin", "Sign", "Floor"]), x)
+    store.add(builder.build())
+    outline, top = folded(store, "speech")
+    modules = [outline.paths[part.start][0] for part in top if part.kind == "module"]
+    assert modules == ["encoder", "durations", "flow", "decoder"]

@@ -1,27 +1,14 @@
 import json
 import re
-from http.client import HTTPConnection
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import pytest
 
 from graphstore import GraphBuilder
 from graphstore.explorer.server import listen
 from tests.explorer import models
+from tests.explorer.asking import ask, send
 from tests.support import contents_of
-
-
-def send(address, method, path, body=None, **headers):
-    connection = HTTPConnection(urlsplit(address).netloc)
-    connection.request(method, f"{path}?{urlsplit(address).query}", body, headers)
-    response = connection.getresponse()
-    return response.status, response.read()
-
-
-def ask(address, question, **state):
-    status, body = send(address, "POST", f"/api/{question}", urlencode(state, doseq=True))
-    assert status == 200
-    return json.loads(body)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +30,7 @@ def test_only_its_own_pages_are_answered(address, headers):
 def test_nothing_is_answered_without_the_token(address, query):
     bare, _, token = address.partition("?token=")
     cookie = f"graphstore-{urlsplit(address).port}"
-    for method, path in (("GET", "/"), ("GET", "/explorer/static/app.js"), ("POST", "/api/models")):
+    for method, path in (("GET", "/"), ("GET", "/explorer/static/app.js"), ("POST", "/api/deployable")):
         assert send(bare + query, method, path, Cookie=f"{cookie}=guess")[0] == 403
         assert send(bare, method, path, Cookie=f"{cookie}={token}")[0] == 200
 
@@ -75,6 +62,15 @@ def test_queries_stop_at_the_limits(serving, explored):
         ("panel", {"model": "stack", "panel": "roofline", "device": "abacus"}, "no device named"),
         ("models", {"sort": "1; DROP"}, "no choice for sort"),
         ("comparison", {"model": "stack"}, "two models"),
+        ("models", {"term": '{"kind": "total", "name": "flops", "relation": "<", "amount": "1; --"}'}, "no term"),
+        ("models", {"run": "abacus"}, "nothing is measured"),
+        ("panel", {"model": "stack", "panel": "chosen", "kernel": 3}, "no kernel 3"),
+        ("layouts", {"model": "stack"}, "at least one"),
+        ("layouts", {"model": "stack", "device": "t4", "next_token_ms": "soon"}, "must be a number"),
+        ("rows", {"text": "CREATE TEMP TABLE t AS SELECT 1"}, "keeps nothing"),
+        ("rows", {"text": "SELECT error('')"}, "no message"),
+        ("rows", {"text": "SELECT INTERVAL 2000000000 DAY"}, "::VARCHAR"),
+        ("csv", {"text": "SELECT 1", "version": "earlier"}, "has changed"),
     ],
 )
 def test_a_wrong_url_gets_a_message(address, question, state, message):
@@ -92,9 +88,13 @@ def test_the_command_prints_its_address(run, monkeypatch):
         assert "--port 0" in run("explore", "--port", taken.getsockname()[1], "--no-browser", status=1).stderr
 
 
-def test_variants_follow_their_base_in_any_order(address):
-    names = [row["model"] for row in ask(address, "models", sort="memory_bytes", order="asc")["rows"]]
-    assert names == [models.HOSTILE, "stack", "stack@fused", "deeper", "huge", "open"]
+def test_variants_follow_their_base_only_by_name(address):
+    def names(**order):
+        return [row["model"] for row in ask(address, "models", **order)["rows"]]
+
+    assert names(order="desc") == ["stack", "stack@fused", "open", "huge", "deeper", models.HOSTILE]
+    # Fusion saves traffic.
+    assert names(sort="memory_bytes", order="asc") == [models.HOSTILE, "stack@fused", "stack", "deeper", "huge", "open"]
 
 
 def test_measured_time_adds_up_over_copies(serving, store, tmp_path):
@@ -117,7 +117,7 @@ def test_measured_time_adds_up_over_copies(serving, store, tmp_path):
 
 def test_ancestors_are_marked_in_the_copy_shown(address):
     boxes = ask(address, "graph", model="stack", node=2 * 4 + 1, mark="ancestors")["boxes"]  # the third layer's Relu
-    assert [box["marked"] for box in boxes if "marked" in box] == [1, 0, 0, 0, 0]
+    assert [box["marked"] for box in boxes if box["kind"] != "port"] == [1, 0, 0, 0, 0]
 
 
 def test_the_critical_path_follows_roofline_time(serving, store):

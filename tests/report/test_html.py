@@ -1,4 +1,4 @@
-"""The HTML report, in headless Chromium."""
+"""The HTML report, in headless browsers."""
 
 import re
 from contextlib import contextmanager
@@ -7,19 +7,19 @@ import pytest
 
 from graphstore import GraphBuilder, write_report
 from graphstore.report.html.detail import model_blocks
-from tests.browsing import chromium, watched_page
+from tests.browsing import ENGINES, PHONE, WIDE, launched, printed_text, watched_page
 from tests.explorer.models import WIDTH, stack
 from tests.report import zoo
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
+@pytest.fixture(scope="module", params=ENGINES)
+def browser(request):
+    with launched(request.param) as opened:
+        yield opened
 
 
 @contextmanager
-def opened(browser, path, width=1366):
+def opened(browser, path, width=WIDE):
     with watched_page(browser, path.as_uri(), width) as page:
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-drawn]", timeout=120_000)
@@ -81,21 +81,37 @@ def test_charts_are_drawn_and_the_table_works(browser, store, tmp_path):
 
 
 def test_two_models_get_their_diff_and_fit_a_phone(browser, store, tmp_path):
-    with opened(browser, write_report(store, tmp_path / "r.html", tags="pair"), width=390) as page:
+    with opened(browser, write_report(store, tmp_path / "r.html", tags="pair"), width=PHONE) as page:
         nodes = card(page, "Nodes")
         assert nodes.locator("td").last.text_content().startswith("output 1x4x16 → 1x4x48")
         assert [row[:4] for row in store.sql(sql_of(nodes))] == [tuple(nodes.locator("td").all_text_contents())]
         assert len(store.sql(sql_of(card(page, "Inputs, outputs and opsets")))) == 1
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         changes = card(page, "Changes by op")
-        assert store.sql(sql_of(changes)).rows == [("MatMul", 1, 1, 2 * 4 * 8 * 16, 2 * 4 * 8 * 48)]
-        assert changes.locator("td").all_text_contents() == ["MatMul", "1", "1", "1.02 k", "3.07 k"]
+        traffic = [4 * (4 * 8 + 8 * columns + 4 * columns) for columns in (16, 48)]
+        assert store.sql(sql_of(changes)).rows == [("MatMul", 1, 1, 2 * 4 * 8 * 16, 2 * 4 * 8 * 48, *traffic)]
+        assert changes.locator("td").all_text_contents()[:5] == ["MatMul", "1", "1", "1.02 k", "3.07 k"]
+        totals = card(page, "Totals")
+        totals.get_by_role("button", name="ratio").click()
+        assert totals.locator("tbody tr").first.locator("td").last.text_content() == "3.00x"
         page.locator("#totals").evaluate("table => table.parentElement.scrollBy(200, 0)")
         heading, name = (page.locator(f"#totals {cell}").first.bounding_box() for cell in ("th", "td"))
         assert heading["x"] == name["x"]
 
 
+def test_the_printed_page_has_every_model_and_changed_node(browser, store, tmp_path):
+    store.add(stack("few", layers=1), dims={"batch": 1}, tags="stacks")
+    store.add(stack("many", layers=12), dims={"batch": 1}, tags="stacks")
+    with opened(browser, write_report(store, tmp_path / "r.html", tags="stacks", max_detailed=0)) as page:
+        cells = page.locator("#totals td, #diff + .grid td").all_text_contents()
+        text = printed_text(page)
+    assert len(cells) > 11 * 4 * 4
+    assert [cell for cell in cells if "".join(cell.split()) not in text] == []
+
+
 def test_near_models_with_long_names_are_told_apart_and_fit_on_paper(browser, store, tmp_path):
+    if browser.browser_type.name != "chromium":
+        pytest.skip("Playwright emulates media only in Chromium")
     for size, columns in (("base", 1000), ("large", 1004)):
         name = f"an-organisation_with_a_long_name_{size}_finetuned_on_a_long_list_of_data_sets"
         zoo.add(store, name, zoo.linear(columns), dims={"seq": 4}, tags="near")
@@ -107,7 +123,7 @@ def test_near_models_with_long_names_are_told_apart_and_fit_on_paper(browser, st
     for op in ops:
         x = builder.op(op, x)
     store.add(builder.build(), tags="near")
-    with opened(browser, write_report(store, tmp_path / "r.html", tags="near", max_detailed=0), width=1280) as page:
+    with opened(browser, write_report(store, tmp_path / "r.html", tags="near", max_detailed=0)) as page:
         first, second, _ = card(page, "Op-family mix").locator(".ytick").all_text_contents()
         assert "large" in first and "base" in second
         plot = card(page, "FLOPs against params")

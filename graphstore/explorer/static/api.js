@@ -1,15 +1,15 @@
 // Questions to the server, and the parts of a page that wait for their answers.
-import { button, fill, html, keepingFocus } from "./dom.js";
+import { button, html, useLayoutEffect, useState } from "./dom.js";
 
 const STOPPED = "The explorer did not answer. See the terminal where it runs.";
 
 // The database as last seen. Answers from an earlier version are asked for again.
 export const database = { version: undefined };
 
-export async function ask(name, state, signal) {
+export async function ask(name, question, signal) {
   let answer;
   try {
-    answer = await (await fetch(`/api/${name}`, { method: "POST", body: state, signal })).json();
+    answer = await (await fetch(`/api/${name}`, { method: "POST", body: question, signal })).json();
   } catch (error) {
     throw signal?.aborted ? error : new Error(STOPPED);
   }
@@ -17,31 +17,30 @@ export async function ask(name, state, signal) {
   return answer;
 }
 
+// Gives the latest `answer` or `error`, and the `question` that led to it. They stay while the next is on its way, and
+// while the question is null. A newer question cancels the one before it, and so does `stop`.
+// An answer that is not `isLive` is not asked for again when the database changes.
+export function useAnswer(name, question, { isLive = true } = {}) {
+  const [attempt, setAttempt] = useState(0);
+  const [latest, setLatest] = useState({});
+  const key = question && `${isLive && database.version} ${attempt} ${question}`;
+  const isBusy = Boolean(key) && latest.key !== key;
+  useLayoutEffect(() => {
+    if (!isBusy) return;
+    const controller = new AbortController();
+    const settle = (outcome) => controller.signal.aborted || setLatest({ key, question, ...outcome });
+    ask(name, question, controller.signal).then((answer) => settle({ answer }), (error) => settle({ error }));
+    return () => controller.abort();
+  }, [key, isBusy]);
+  const stop = () => isBusy && setLatest({ key, isStopped: true });
+  return { ...latest, isBusy, stop, retry: () => setAttempt(attempt + 1) };
+}
+
 export const failure = (error, retry) =>
   html("div", { class: "failure", role: "alert" }, html("pre", {}, error.message), retry && button("Try again", retry));
 
-// Returns load(state), which shows the answer in `element`. A newer question cancels the one before it, and so
-// does leaving the view. `render` returns the content, or nothing if it has drawn it by itself.
-export function region(element, name, render, leaving) {
-  let asked, controller;
-  element.classList.add("region");
-  return async function load(state) {
-    if (asked === (asked = `${database.version} ${state}`)) return;
-    controller?.abort();
-    const own = controller = new AbortController();
-    const signal = AbortSignal.any([own.signal, leaving]);
-    element.ariaBusy = state && "true";
-    if (!state) return fill(element);
-    try {
-      const answer = await ask(name, state, signal);
-      keepingFocus(element, () => {
-        const content = render(answer, state);
-        if (content) fill(element, content);
-      });
-    } catch (error) {
-      asked = signal.aborted ? asked : undefined;
-      if (!signal.aborted) fill(element, failure(error, () => load(state)));
-    }
-    if (own === controller) element.ariaBusy = null;
-  };
+// An element that shows a result of useAnswer, through `render`.
+export function region(tag, attributes, { answer, error, isBusy, retry }, render) {
+  const own = { ...attributes, class: `region ${attributes.class ?? ""}`, "aria-busy": isBusy || undefined };
+  return html(tag, own, error ? failure(error, retry) : answer && render(answer));
 }

@@ -1,36 +1,35 @@
 // Shows the view that the URL names, and shows it again when the database changes.
 import { ask, database } from "./api.js";
-import { compareView } from "./compare.js";
-import { consoleView } from "./console.js";
-import { fill, html, notice } from "./dom.js";
-import { modelView } from "./model.js";
-import { modelsView } from "./models.js";
+import { CompareView } from "./compare.js";
+import { ConsoleView } from "./console.js";
+import { DeployView } from "./deploy.js";
+import { html, notice } from "./dom.js";
+import { ModelView } from "./model.js";
+import { ModelsView } from "./models.js";
 import { current } from "./route.js";
 
 const POLL_MILLISECONDS = 2000;
-// Each fills an element, and returns update(state).
-const VIEWS = new Map([["models", modelsView], ["model", modelView], ["compare", compareView], [
-  "console",
-  consoleView,
-]]);
+const VIEWS = new Map(Object.entries({
+  models: ModelsView,
+  model: ModelView,
+  compare: CompareView,
+  deploy: DeployView,
+  console: ConsoleView,
+}));
 
 const main = document.querySelector("main");
-let shown;
+let shownKey;
 
-function missingView(root) {
-  fill(root, notice("There is no such page", html("a", { href: "#/models" }, "See the models")));
-  return () => {};
-}
+const MissingView = () => notice("There is no such page", html("a", { href: "#/models" }, "See the models"));
 
 function show() {
   const { view, state } = current();
   const title = view === "model" ? state.get("model") : view;
-  if (shown?.view !== view || shown.title !== title) {
-    const leaving = new AbortController();
-    shown?.leaving.abort();
+  const key = `${view} ${title}`;
+  if (key !== shownKey) {
     main.className = VIEWS.has(view) ? `${view}-view` : "";
-    if (shown) main.focus({ preventScroll: true });
-    shown = { view, title, leaving, update: (VIEWS.get(view) ?? missingView)(main, leaving.signal) };
+    if (shownKey) main.focus({ preventScroll: true });
+    shownKey = key;
     document.title = `${title} · graphstore`;
     scrollTo(0, 0);
   }
@@ -39,11 +38,11 @@ function show() {
     tab.ariaCurrent = tab.dataset.view === view ? "page" : null;
     if (tab.ariaCurrent) Object.assign(tab, { hidden: false, href: location.hash || "#/models" });
   }
-  shown.update(state);
+  globalThis.preact.render(html(VIEWS.get(view) ?? MissingView, { key, state }), main);
 }
 
 async function watch() {
-  if (!document.hidden || !shown) {
+  if (!document.hidden || !shownKey) {
     const answer = await ask("version").catch(() => null);
     document.getElementById("offline").hidden = Boolean(answer);
     if (answer && answer.version !== database.version) {

@@ -1,11 +1,17 @@
 // One model: its totals and sizes, its graph, and the panels that are linked to it.
-import { region } from "./api.js";
+import { region, useAnswer } from "./api.js";
 import { card } from "./blocks.js";
-import { breakable, button, fill, html, keepingFocus, labelled, select } from "./dom.js";
-import { graphPane } from "./graph.js";
-import { change, changed, current, link, only, whenTyped } from "./route.js";
+import * as dom from "./dom.js";
+import { GraphPane } from "./graph.js";
+import { change, changed, current, link, only, typed } from "./route.js";
 
+const { breakable, button, html, labelled, select } = dom;
 const CHART_PIXELS = 190;
+const MAX_VARIANTS = 8;
+// As in app.css.
+const NARROW = "(max-width: 860px)";
+// What else each colouring depends on.
+const COLOR_SOURCES = { roofline: ["device"], predicted: ["run"] };
 
 function dimField([name, size]) {
   const onchange = ({ target }) => {
@@ -13,21 +19,30 @@ function dimField([name, size]) {
     if (target.reportValidity()) change({ dim: target.value ? [...others, `${name}=${target.value}`] : others });
   };
   const digits = { inputmode: "numeric", pattern: "[0-9]{1,19}", title: "A whole number", placeholder: "open" };
-  return labelled(name, html("input", { class: "size", value: size, "aria-label": name, ...digits, onchange }));
+  const field = labelled(
+    name,
+    html(dom.Input, { class: "size", value: size, "aria-label": name, ...digits, onchange }),
+  );
+  return html("span", { key: name }, field);
 }
 
-function headerOf({ model, base_model, recipe, tags, variants, facts, dims }, isResized) {
+const resetButton = () => button("Reset", () => change({ dim: null }));
+
+function header({ model, base_model, recipe, tags, variants, facts, dims }, isResized) {
   const to = (other) => html("a", { href: link("model", { model: other }) }, other);
   const diff = html("a", { href: link("compare", { model: [base_model, model] }) }, "diff");
   const fact = ([label, { text, value }]) => html("div", {}, html("dt", {}, label), html("dd", { title: value }, text));
+  const more = variants.length > MAX_VARIANTS &&
+    html("a", { href: link("models", { q: `${model}@` }) }, ` and ${variants.length - MAX_VARIANTS} more`);
+  const named = variants.slice(0, MAX_VARIANTS).map((other) => [" ", to(other)]);
   return [
     html(
       "div",
       { class: "controls name" },
       html("h1", {}, breakable(model)),
       tags.map((tag) => html("span", { class: "tag" }, tag)),
-      base_model && html("span", { class: "note" }, to(base_model), ` with ${recipe} · `, diff),
-      variants.length && html("span", { class: "note" }, "variants:", variants.map((other) => [" ", to(other)])),
+      recipe && html("span", { class: "note" }, base_model ? [to(base_model), ` with ${recipe} · `, diff] : recipe),
+      variants.length && html("span", { class: "note" }, "variants:", named, more),
     ),
     html(
       "div",
@@ -36,109 +51,100 @@ function headerOf({ model, base_model, recipe, tags, variants, facts, dims }, is
       html(
         "div",
         { class: "controls" },
-        isResized && [html("output", {}, "Not stored"), button("Reset", () => change({ dim: null }))],
+        isResized && [html("output", {}, "Not stored"), resetButton()],
         Object.entries(dims).map(dimField),
       ),
     ),
   ];
 }
 
-function markButton(label, mark) {
-  const isOn = current().state.get("mark") === mark;
-  return button(label, () => change({ mark: isOn ? null : mark, find: null, nodes: null }), {
-    "aria-pressed": `${isOn}`,
+// A choice among `names`, the first by default.
+const choice = (label, name, names, state) =>
+  select(label, dom.pairs(names), state.get(name) ?? names[0], (value) => change({ [name]: value }));
+
+function toolbar(state, about) {
+  const unmarked = { mark: null, nodes: null, cut: null };
+  const markButton = (label, mark) => {
+    const isOn = state.get("mark") === mark;
+    return button(label, () => change({ ...unmarked, mark: isOn ? null : mark, find: null }), { "aria-pressed": isOn });
+  };
+  // With no copy named, each repeat turns to the first that the search finds.
+  const onPause = typed("find", { ...unmarked, node: null, open: state.get("open")?.replace(/:\d+/g, "") });
+  const search = { type: "search", placeholder: "Find a node, module or op", "aria-label": "Find", onPause };
+  const color = state.get("color") ?? about?.color;
+  return html(
+    "div",
+    { class: "controls toolbar" },
+    html(dom.Input, { ...search, value: state.get("find") ?? "" }),
+    about && [
+      labelled("Colour by", select("Colour by", Object.entries(about.colors), color, (color) => change({ color }))),
+      color === "roofline" && labelled("on", choice("Time on", "device", about.devices, state)),
+      color === "predicted" && labelled("on", choice("Time on", "run", about.runs, state)),
+    ],
+    markButton("Critical path", "critical"),
+    state.has("node") && [markButton("Ancestors", "ancestors"), markButton("Descendants", "descendants")],
+    state.has("nodes") && button("Clear highlight", () => change(unmarked)),
+  );
+}
+
+function cards(blocks, state, controls) {
+  const context = state.has("dim") ? only(state, "model", "dim") : "";
+  const options = { context, height: CHART_PIXELS, isSketch: true, onNode: (node) => change({ node, kernel: null }) };
+  return blocks.map((block, i) => card(block, { ...options, controls: !i && controls }));
+}
+
+// `names` are the parts of the state that it depends on. `controls` go in the title of its first card.
+function Panel({ name, state, names, controls, inserted }) {
+  const result = useAnswer("panel", changed(only(state, "model", "dim", ...names), { panel: name }));
+  return region("div", { class: `panel ${name}` }, result, ({ blocks }) => {
+    const [first, ...others] = cards(blocks, result.question, controls);
+    return [first, inserted, others];
   });
 }
 
-export function modelView(root, leaving) {
-  const header = html("header");
-  const search = html("input", { type: "search", placeholder: "Find a node, module or op", "aria-label": "Find" });
-  const [tools, marks, notes] = [html("div", { class: "controls" }), html("div", { class: "controls" }), html("div")];
-  const side = html("aside", { "aria-label": "Details" });
-  const graph = graphPane(change, leaving);
-  const toolbar = html("div", { class: "controls toolbar" }, search, tools, marks);
-  const body = html("div", { class: "workspace" }, html("section", { class: "card" }, toolbar, graph.element), side);
-  let about, shownNode;
-  whenTyped(search, "find", { mark: null, nodes: null });
-  fill(root, header, body);
+function unselect() {
+  change({ node: null, kernel: null, mark: current().state.get("mark") === "critical" ? "critical" : null });
+}
 
-  const cardOf = (block, state, controls) => {
-    const context = state.has("dim") ? only(state, "model", "dim") : "";
-    return card(block, { controls, context, height: CHART_PIXELS, onNode: (node) => change({ node }) });
-  };
+function panels(state, about) {
+  const panel = (name, names, controls, inserted) => html(Panel, { name, state, names, controls, inserted });
+  const chosen = state.has("node") ? "node" : state.has("kernel") && "kernel";
+  const hasCalibration = state.get("color") === "predicted" || about.has_own_run;
+  const calibration = () => panel("calibration", ["run"], choice("Calibration", "run", about.runs, state));
+  return [
+    chosen && panel("chosen", [chosen], button("Close", unselect), panel("time", [chosen, "device", "run"])),
+    state.get("find") && panel("found", ["find"]),
+    cards(about.notes, state),
+    panel("costliest", ["color", ...COLOR_SOURCES[state.get("color")] ?? []]),
+    hasCalibration && calibration(),
+    panel("roofline", ["device"], choice("Device", "device", about.devices, state)),
+    panel("memory", []),
+  ];
+}
 
-  // `controlsOf` gives what goes in the title of the panel's first card.
-  function panel(name, controlsOf) {
-    const element = html("div", { class: `panel ${name}` });
-    const render = ({ blocks }, state) => blocks.map((block, i) => cardOf(block, state, !i && controlsOf?.()));
-    const load = region(element, "panel", render, leaving);
-    side.append(element);
-    return (state, ...names) => load(state && changed(only(state, "model", "dim", ...names), { panel: name }));
-  }
+export function ModelView({ state }) {
+  const overview = useAnswer("overview", only(state, "model", "dim"));
+  // The panels wait, so that the graph has the machine to itself.
+  const [isDrawn, setDrawn] = dom.useState(false);
+  const [side, pane] = [dom.useRef(), dom.useRef()];
+  const chosen = String(only(state, "node", "kernel"));
+  dom.useLayoutEffect(() => {
+    side.current?.scrollTo(0, 0);
+    if (chosen && matchMedia(NARROW).matches) pane.current?.scrollIntoView();
+  }, [chosen, isDrawn]);
+  dom.useListener(document, "keydown", (event) => event.key === "Escape" && chosen && unselect());
 
-  const unselect = () => change({ node: null, mark: current().state.get("mark") === "critical" ? "critical" : null });
-  const loadNode = panel("node", () => button("Close", unselect));
-  const loadFound = panel("found");
-  side.append(notes);
-  const loadCostliest = panel("costliest");
-  const loadRoofline = panel("roofline", () => {
-    const chosen = current().state.get("device") ?? about.device;
-    return select("Device", about.devices.map((name) => [name, name]), chosen, (device) => change({ device }));
-  });
-  const loadMemory = panel("memory");
-  root.addEventListener("keydown", (event) => event.key === "Escape" && shownNode && unselect(), { signal: leaving });
-
-  function showPanels() {
-    const { state } = current();
-    if (!about || leaving.aborted) return;
-    loadNode(state.has("node") ? state : null, "node");
-    loadFound(state.get("find") ? state : null, "find");
-    loadCostliest(state, "color", ...state.get("color") === "roofline" ? ["device"] : []);
-    loadMemory(state);
-    loadRoofline(state, "device");
-  }
-
-  function showTools() {
-    const { state } = current();
-    if (!about) return;
-    const colors = select("Colour by", Object.entries(about.colors), state.get("color") ?? about.color, (color) => {
-      change({ color });
-    });
-    keepingFocus(toolbar, () => {
-      fill(tools, labelled("Colour by", colors));
-      fill(
-        marks,
-        markButton("Critical path", "critical"),
-        state.has("node") && [markButton("Ancestors", "ancestors"), markButton("Descendants", "descendants")],
-        state.has("nodes") && button("Clear highlight", () => change({ nodes: null })),
-      );
-    });
-  }
-
-  const loadHeader = region(header, "overview", (answer, state) => {
-    about = answer;
-    fill(notes, about.notes.map((block) => cardOf(block, state)));
-    showTools();
-    return headerOf(about, state.has("dim"));
-  }, leaving);
-
-  return async (state) => {
-    if (document.activeElement !== search || !state.has("find")) search.value = state.get("find") ?? "";
-    if (shownNode !== (shownNode = state.get("node"))) side.scrollTo(0, 0);
-    showTools();
-    const drawn = only(state, "model", "dim", "open", "node", "color", "device", "mark", "find", "nodes");
-    // The panels wait, so that the graph has the machine to itself.
-    side.ariaBusy = "true";
-    await Promise.all([loadHeader(only(state, "model", "dim")), graph.load(drawn)]);
-    const hasFailed = Boolean(header.querySelector(".failure"));
-    if (hasFailed && state.has("dim")) {
-      header.replaceChildren(
-        header.firstChild,
-        button("Reset", () => change({ dim: null })),
-      );
-    }
-    body.hidden = hasFailed;
-    if (!hasFailed) showPanels();
-    side.ariaBusy = null;
-  };
+  const sources = COLOR_SOURCES[state.get("color")] ?? [];
+  const question = only(state, "model", "dim", "open", "node", "color", "mark", "find", "nodes", ...sources);
+  const graph = html(GraphPane, { question, isCut: state.has("cut"), onSettled: () => setDrawn(true) });
+  const about = overview.answer;
+  return [
+    region("header", {}, overview, () => header(about, overview.question.has("dim"))),
+    overview.error ? html("div", {}, state.has("dim") && resetButton()) : html(
+      "div",
+      { class: `workspace${chosen ? " choosing" : ""}` },
+      html("section", { class: "card", ref: pane }, toolbar(state, about), graph),
+      html("aside", { "aria-label": "Details", ref: side }, about && isDrawn && panels(state, about)),
+    ),
+  ];
 }

@@ -1,9 +1,11 @@
 // The table of models, a page at a time, and their scatter plot.
-import { region } from "./api.js";
-import { card, cell, sqlLink, table } from "./blocks.js";
-import { breakable, button, counted, fill, html, keepingFocus, labelled, notice, select } from "./dom.js";
-import { change, current, link, only, whenTyped } from "./route.js";
+import { parseFilter, undecidedNote, wordsOf } from "../../report/html/filter.js";
+import { region, useAnswer } from "./api.js";
+import { card, cell, sortingHeading, sqlLink, table } from "./blocks.js";
+import * as dom from "./dom.js";
+import { change, changed, current, link, only, typed } from "./route.js";
 
+const { breakable, button, counted, html, labelled, select, warning } = dom;
 const KINDS = [["is:partial", "partly unknown"], ["is:assumed", "with assumptions"], ["is:base", "no variants"]];
 
 function toggled(name, value) {
@@ -12,107 +14,139 @@ function toggled(name, value) {
 }
 
 function chip(label, name, value, count) {
-  const isOn = current().state.getAll(name).includes(value);
   const toggle = () => change({ [name]: toggled(name, value), page: null });
-  const attributes = { class: "chip", "aria-pressed": String(isOn), "data-key": `${name} ${value}` };
+  const isOn = current().state.getAll(name).includes(value);
+  const attributes = { class: "chip", "aria-pressed": isOn, key: `${name} ${value}` };
   return button([label, count && html("small", {}, count.toLocaleString("en"))], toggle, attributes);
 }
 
-function heading([name, label], { sort, order }) {
-  const sorted = name === sort && `${order}ending`;
-  const next = { sort: name, order: sorted ? (order === "asc" ? "desc" : "asc") : null, page: null };
-  const attributes = { scope: "col", class: name !== "model" && "n", "aria-sort": sorted };
-  return html("th", attributes, html("button", { type: "button", onclick: () => change(next) }, label));
+function filters(state, { tags = [], runs = [], run }) {
+  const placeholder = "bert tag:demo weights<10MiB";
+  const search = { type: "search", placeholder, "aria-label": "Search models", onPause: typed("q", { page: null }) };
+  // A tag that filters is always in view, even once no model has it.
+  const counts = new Map([
+    ...state.getAll("tag").map((tag) => [tag, 0]),
+    ...tags.map(({ tag, models }) => [tag, models]),
+  ]);
+  const listed = new Set([...tags.map(({ tag }) => tag), ...counts.keys()]);
+  const devices = [["none", "no device"], ...dom.pairs(runs)];
+  return html(
+    "div",
+    { class: "controls filters" },
+    html(dom.Input, { ...search, value: state.get("q") ?? "" }),
+    runs.length && labelled("Times on", select("Times on", devices, state.get("run") ?? run, (run) => change({ run }))),
+    [...listed].map((tag) => chip(tag, "tag", tag, counts.get(tag))),
+    KINDS.map(([kind, label]) => chip(label, "is", kind)),
+  );
 }
 
-function row({ model, cells, dims, tags, recipe, assumptions, is_partial, is_under_base }) {
-  const tick = () => change({ pick: toggled("pick", model) }, { replace: true });
+function row({ model, cells, dims, tags, recipe, assumptions, is_partial, is_under_base }, picked) {
+  const onchange = () => change({ pick: toggled("pick", model) }, { replace: true });
   const name = html(
     "span",
     { class: is_under_base && "variant" },
-    html("input", { type: "checkbox", value: model, "aria-label": `Compare ${model}`, onchange: tick }),
+    html("input", { type: "checkbox", checked: picked.includes(model), "aria-label": `Compare ${model}`, onchange }),
     html(
       "span",
       {},
-      html("a", { href: link("model", { model }), title: recipe }, breakable(model)),
+      html("a", { href: link("model", { model }) }, breakable(model)),
       is_partial && html("abbr", { title: "Some costs are unknown. A figure marked ≥ is a lower bound." }, "partial"),
       assumptions.length && html("abbr", { title: assumptions.join("\n") }, "assumed"),
+      recipe && html("small", { class: "recipe" }, recipe),
     ),
   );
-  const labels = tags.map((tag) => html("span", { class: "tag" }, tag));
   return html(
     "tr",
-    {},
+    { key: model },
     html("td", {}, name),
     cells.map((one) => cell(one)),
     html("td", {}, dims),
-    html("td", {}, labels),
+    html("td", {}, tags.map((tag) => html("span", { class: "tag" }, tag))),
   );
 }
 
-function pager({ page, pages }) {
-  const step = (label, to) => button(label, () => change({ page: to }), { disabled: to < 1 || to > pages });
-  const place = html("output", {}, `Page ${page.toLocaleString("en")} of ${pages.toLocaleString("en")}`);
-  return pages > 1 &&
-    html("div", { class: "controls pager" }, step("Previous", page - 1), place, step("Next", page + 1));
+function pager({ page, pages, first, rows, found }) {
+  const step = (label, to) =>
+    pages > 1 && button(label, () => change({ page: to }), { disabled: to < 1 || to > pages });
+  const [from, to, all] = [first, first + rows.length - 1, found].map((count) => count.toLocaleString("en"));
+  const place = html("output", {}, pages > 1 ? `Rows ${from} to ${to} of ${all}` : counted(found, "row"));
+  return html("div", { class: "controls pager" }, step("Previous", page - 1), place, step("Next", page + 1));
 }
 
-export function modelsView(root, leaving) {
-  const placeholder = "Search: a name, a tag or batch=1";
-  const search = html("input", { type: "search", placeholder, "aria-label": "Search models" });
-  const [count, picks, chips] = [html("p", { class: "note" }), html("div", { class: "controls" }), html("div")];
-  const [list, plot] = [html("section", { class: "card list" }), html("div", { class: "plot" })];
-  chips.className = "controls";
-  let totals;
-  whenTyped(search, "q", { page: null });
-  fill(
-    root,
-    html("header", { class: "bar" }, html("div", {}, html("h1", {}, "Models"), count), picks),
-    html("div", { class: "controls filters" }, search, chips),
-    html("div", { class: "zoo" }, list, plot),
+function list(answer, picked) {
+  if (!answer.total) return dom.firstSteps("No models yet", answer.first_steps);
+  const clear = () => change({ q: null, tag: null, is: null, page: null });
+  if (!answer.found) return dom.notice("No model matches", button("Clear the search", clear));
+  const sortable = [["model", "model"], ...answer.columns].map(([sort, label]) => {
+    const sortBy = (order) => change({ sort, order: order.replace("ending", ""), page: null });
+    return sortingHeading(label, sort !== "model", sort === answer.sort && `${answer.order}ending`, sortBy);
+  });
+  const headings = [sortable, ["dims", "tags"].map((text) => html("th", { scope: "col" }, text))];
+  return [
+    table(headings, answer.rows.map((one) => row(one, picked)), { id: "totals" }),
+    html("div", { class: "bar" }, pager(answer), sqlLink(answer.sql)),
+  ];
+}
+
+function picks(picked) {
+  const label = picked.length === 2 ? "Diff 2 models" : `Compare ${picked.length} models`;
+  return html(
+    "div",
+    { class: "controls picks" },
+    picked.length < 2 && html("output", {}, picked.length ? "Tick one more" : "Tick models to compare them"),
+    picked.length && button("Clear", () => change({ pick: null })),
+    picked.length > 1 && html("a", { class: "button primary", href: link("compare", { model: picked }) }, label),
   );
+}
 
-  function showPicks() {
-    const picked = current().state.getAll("pick");
-    for (const box of list.querySelectorAll("input")) box.checked = picked.includes(box.value);
-    const label = picked.length === 2 ? "Diff 2 models" : `Compare ${picked.length} models`;
-    fill(
-      picks,
-      picked.length < 2 && totals &&
-        html("output", {}, picked.length ? "Tick one more" : "Tick models to compare them"),
-      picked.length && button("Clear", () => change({ pick: null })),
-      picked.length > 1 && html("a", { class: "button primary", href: link("compare", { model: picked }) }, label),
-    );
-  }
+function scatter(answer, state) {
+  const axis = (name) =>
+    labelled(name, select(`${name} axis`, answer.axes, answer[name], (total) => change({ [name]: total })));
+  const onchange = ({ target }) => change({ front: target.checked ? 1 : null });
+  const front = labelled("Pareto front", html("input", { type: "checkbox", checked: state.has("front"), onchange }));
+  return card(answer.block, { controls: [axis("y"), axis("x"), !answer.has_metric && front], height: 340 });
+}
 
-  const loadPlot = region(plot, "plot", (block, state) => {
-    const axis = (name, usual) =>
-      labelled(name, select(`${name} axis`, totals, state.get(name) ?? usual, (total) => change({ [name]: total })));
-    return card(block, { controls: [axis("y", "flops"), axis("x", "params")], height: 340 });
-  }, leaving);
-  const showPlot = () => loadPlot(totals && only(current().state, "q", "tag", "is", "x", "y"));
-
-  const loadList = region(list, "models", (answer) => {
-    const { total, found, database } = answer;
-    totals = found ? Object.entries(answer.totals) : undefined;
-    fill(count, found < total && `${found.toLocaleString("en")} of `, counted(total, "model"), ` in ${database}`);
-    showPlot();
-    if (!total) return notice("No models yet", html("p", {}, answer.how_to_begin, " They appear here by themselves."));
-    const tags = answer.tags.map(({ tag, models }) => chip(tag, "tag", tag, models));
-    keepingFocus(chips, () => fill(chips, tags, KINDS.map(([kind, label]) => chip(label, "is", kind))));
-    const clear = () => change({ q: null, tag: null, is: null, page: null });
-    if (!found) return notice("No model matches", button("Clear the search", clear));
-    const sortable = [["model", "model"], ...Object.entries(answer.columns)].map((one) => heading(one, answer));
-    const headings = [sortable, ["dims", "tags"].map((text) => html("th", { scope: "col" }, text))];
-    const foot = html("div", { class: "bar" }, pager(answer) || html("span"), sqlLink(answer.sql));
-    fill(list, table(headings, answer.rows.map(row), { id: "totals" }), foot);
-    showPicks();
-  }, leaving);
-
-  return (state) => {
-    if (document.activeElement !== search || !state.has("q")) search.value = state.get("q") ?? "";
-    loadList(only(state, "q", "tag", "is", "sort", "order", "page"));
-    showPicks();
-    showPlot();
+// The `question` is null until the names that the words may use are known.
+function useSearch(state) {
+  const words = [
+    ...wordsOf(state.get("q") ?? ""),
+    ...state.getAll("tag").map((tag) => `tag:${tag}`),
+    ...state.getAll("is"),
+  ];
+  const run = only(state, "run");
+  const vocabulary = useAnswer("vocabulary", words.length ? run : null);
+  if (!words.length || vocabulary.error) return { question: run, problems: [words.length && vocabulary.error.message] };
+  if (!vocabulary.answer) return { question: null, problems: [] };
+  const { terms, problems } = parseFilter(words, vocabulary.answer);
+  return {
+    question: vocabulary.isBusy ? null : changed(run, { term: terms.map((term) => JSON.stringify(term)) }),
+    problems,
   };
+}
+
+export function ModelsView({ state }) {
+  const { question, problems } = useSearch(state);
+  const asking = (...names) => question && new URLSearchParams([...question, ...only(state, ...names)]);
+  const page = useAnswer("models", asking("sort", "order", "page", "pick"));
+  const { total, found, database, undecided, removed } = page.answer ?? {};
+  const plot = useAnswer("plot", found ? asking("x", "y", "front") : null);
+  const picked = state.getAll("pick");
+  dom.useLayoutEffect(() => {
+    if (removed?.length) change({ pick: picked.filter((model) => !removed.includes(model)) }, { replace: true });
+  }, [removed]);
+  const count = database &&
+    [found < total && `${found.toLocaleString("en")} of `, counted(total, "model"), ` in ${database}`];
+  const title = html("div", {}, html("h1", {}, "Models"), html("p", { class: "note" }, count));
+  return [
+    html("header", { class: "bar" }, title, total && picks(picked)),
+    total !== 0 && filters(state, page.answer ?? {}),
+    warning([...problems, undecidedNote(undecided)].filter(Boolean).join(" ")) || null,
+    html(
+      "div",
+      { class: "zoo" },
+      region("section", { class: "card list" }, page, (answer) => list(answer, picked)),
+      found && region("div", { class: "plot" }, plot, (answer) => scatter(answer, state)),
+    ),
+  ];
 }

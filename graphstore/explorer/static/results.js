@@ -1,96 +1,75 @@
 // A console's rows: as a table, as a chart, and in the graph where they hold node ids.
-import { chartText } from "../../report/html/labels.js";
-import { chart, table } from "./blocks.js";
-import { button, fill, html, keepingFocus, labelled, select } from "./dom.js";
-import { graphPane } from "./graph.js";
-import { change, changed, current, link, only } from "./route.js";
+import { table } from "./blocks.js";
+import { button, html, pairs, select, useMemo } from "./dom.js";
+import { GraphPane } from "./graph.js";
+import { Plot } from "./plotting.js";
+import { change, changed, link, only } from "./route.js";
 
-const KINDS = [["", "none"], ["bar", "bars"], ["line", "line"], ["scatter", "points"]];
+const choose = (changes) => change({ row: null, open: null, node: null, kernel: null, ...changes });
+const isDrawable = (row) => Boolean(row?.model && row.ids.length);
 
-function figureOf({ columns, rows, is_number }, kind, x, y) {
-  const values = (place) =>
-    rows.map((row) => row[place] === null ? null : is_number[place] ? Number(row[place]) : chartText(row[place]));
-  const look = kind === "bar" ? { type: "bar" } : { type: "scatter", mode: kind === "line" ? "lines" : "markers" };
-  const hovertext = rows.map((row) => `${chartText(row[x] ?? "NULL")}<br>${chartText(row[y] ?? "NULL")}`);
-  const axis = (place) => ({
-    title: { text: chartText(columns[place]) },
-    type: is_number[place] ? "linear" : "category",
-    exponentformat: "SI",
-  });
-  const trace = { ...look, x: values(x), y: values(y), hovertext, hoverinfo: "text", marker: { color: "#4c82c3" } };
-  return { data: [trace], layout: { xaxis: axis(x), yaxis: { ...axis(y), rangemode: "tozero" } } };
-}
-
-function chartOf(answer, state) {
-  const places = answer.columns.map((name, place) => [String(place), name]);
-  const numbers = places.filter(([place]) => answer.is_number[place]);
-  if (!numbers.length) return [];
-  const chosen = (name, among, usual) => (among.find(([place]) => place === state.get(name)) ?? usual)[0];
-  const amount = numbers.find(([place, name]) => place !== "0" && !/_id$/.test(name)) ?? numbers[0];
-  const [kind, x, y] = [state.get("chart") ?? "", chosen("x", places, places[0]), chosen("y", numbers, amount)];
-  const choice = (label, name, among, value) =>
-    labelled(label, select(label, among, value, (next) => change({ [name]: next || null })));
-  const controls = [
-    choice("Chart", "chart", KINDS, kind),
-    kind && [choice("x", "x", places, x), choice("y", "y", numbers, y)],
-  ];
-  return [html("div", { class: "controls" }, controls), kind && chart(figureOf(answer, kind, x, y), { height: 260 })];
-}
-
-// Returns the element, and update(state) for what the URL says about the chart and the chosen row.
-export function results(answer, leaving) {
-  const { columns, rows, is_number, nodes } = answer;
-  const hasNodes = nodes.some(({ ids }) => ids.length);
-  const choose = (row) => change({ row, open: null, node: null });
+function rowsTable({ columns, rows, is_number, nodes }, hasGraph, chosen) {
+  const show = (row) =>
+    button("Show", () => choose({ row }), { class: "link", "aria-label": `Show row ${row + 1} in the graph` });
+  const value = (text, j) =>
+    html("td", { class: `${is_number[j] ? "n" : ""} ${text === null ? "null" : ""}` }, text ?? "NULL");
   const lines = rows.map((row, i) =>
     html(
       "tr",
-      {},
-      hasNodes && html(
-        "td",
-        {},
-        nodes[i].ids.length &&
-          button("Show", () => choose(i), { class: "link", "aria-label": `Show row ${i + 1} in the graph` }),
-      ),
-      row.map((text, j) =>
-        html("td", { class: `${is_number[j] ? "n" : ""} ${text === null ? "null" : ""}` }, text ?? "NULL")
-      ),
+      { class: chosen && nodes[i] === chosen && "chosen" },
+      hasGraph && html("td", {}, isDrawable(nodes[i]) && show(i)),
+      row.map(value),
     )
   );
   const headings = columns.map((name, j) => html("th", { scope: "col", class: is_number[j] && "n" }, name));
-  const [plot, caption] = [html("div"), html("div", { class: "bar toolbar" })];
-  const graph = hasNodes && graphPane(change, leaving);
-  const list = table([hasNodes && html("th", { scope: "col" }, "graph"), headings], lines, { class: "rows" });
-  const element = html(
+  return table([hasGraph && html("th", { scope: "col" }, "graph"), headings], lines, { class: "rows" });
+}
+
+function drawing({ nodes, is_cut }, models, chosen, state) {
+  const model = chosen?.model ?? models.find((name) => name === state.get("of")) ?? models[0];
+  const ids = chosen?.ids ?? nodes.filter((row) => row.model === model).flatMap((row) => row.ids);
+  const node = state.get("node") ?? chosen?.ids[0];
+  const question = changed(only(state, "dim", "open"), { model, node, nodes: [...new Set(ids)].join(" ") });
+  const isCut = is_cut && !chosen;
+  const open = html(
+    "a",
+    { class: "button", href: link("model", { cut: isCut ? 1 : null }, question) },
+    "Open the model",
+  );
+  const title = models.length === 1 ? html("h3", {}, model) : html(
+    "div",
+    { class: "controls" },
+    select("Model", pairs(models), model, (of) => choose({ of })),
+    html("output", {}, `one of ${models.length} in these rows`),
+  );
+  const controls = html("div", { class: "controls" }, chosen && button("All rows", () => choose({ of: model })), open);
+  return html(
+    "section",
+    { class: "card drawing" },
+    html("div", { class: "bar toolbar" }, title, controls),
+    html(GraphPane, { key: model, question, isCut }),
+  );
+}
+
+// Once the database has changed, an id may be another node's, so the graph goes.
+export function Results({ answer, state, isStale }) {
+  const { rows, nodes } = answer;
+  const models = isStale ? [] : [...new Set(nodes.filter(isDrawable).map(({ model }) => model))];
+  const chosen = isDrawable(nodes[state.get("row")]) ? nodes[state.get("row")] : undefined;
+  // Not again for each letter that is typed above it.
+  const list = useMemo(() => rowsTable(answer, models.length > 0, chosen), [answer, isStale, chosen]);
+  const isOwnerless = nodes.some(({ model, ids }) => !model && ids.length);
+  return html(
     "div",
     { class: "results" },
-    html("section", { class: "card" }, plot, list, !rows.length && html("p", { class: "note" }, "No rows.")),
-    graph && html("section", { class: "card drawing" }, caption, graph.element),
+    html(
+      "section",
+      { class: "card" },
+      html(Plot, { answer, state }),
+      list,
+      !rows.length && html("p", { class: "note" }, "No rows."),
+      isOwnerless && html("p", { class: "note" }, "To see these nodes in their graph, select one model column too."),
+    ),
+    models.length && drawing(answer, models, chosen, state),
   );
-  let plotted;
-
-  function showGraph(state) {
-    const chosen = nodes[state.get("row")];
-    const { model } = chosen ?? nodes.find(({ ids }) => ids.length);
-    const ids = chosen?.ids ?? nodes.filter((row) => row.model === model).flatMap((row) => row.ids);
-    const node = state.get("node") ?? chosen?.ids[0];
-    const drawn = changed(only(state, "dim", "open"), { model, node, nodes: [...new Set(ids)].join(" ") });
-    lines.forEach((line, i) => line.classList.toggle("chosen", nodes[i] === chosen));
-    const open = html("a", { class: "button", href: link("model", {}, drawn) }, "Open the model");
-    fill(
-      caption,
-      html("h3", {}, model),
-      html("div", { class: "controls" }, chosen && button("All rows", () => choose(null)), open),
-    );
-    graph.load(drawn);
-  }
-
-  function update() {
-    const { state } = current();
-    if (plotted !== (plotted = String(only(state, "chart", "x", "y")))) {
-      keepingFocus(plot, () => fill(plot, chartOf(answer, state)));
-    }
-    if (graph) showGraph(state);
-  }
-  return { element, update };
 }

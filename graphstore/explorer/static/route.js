@@ -27,11 +27,6 @@ export function change(changes, { replace = false } = {}) {
   dispatchEvent(new Event("hashchange"));
 }
 
-export function whenTyped(input, name, more = {}) {
-  let timer;
-  input.addEventListener("input", () => {
-    clearTimeout(timer);
-    const apply = () => change({ [name]: input.value || null, ...more }, { replace: current().state.has(name) });
-    timer = setTimeout(() => input.isConnected && apply(), 180);
-  });
-}
+// For an input whose text is `name` in the URL.
+export const typed = (name, more = {}) => (text) =>
+  change({ [name]: text || null, ...more }, { replace: current().state.has(name) });

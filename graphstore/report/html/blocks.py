@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Number
 from typing import Any, NamedTuple
 
 from graphstore.errors import some_names
 from graphstore.report.compare import HEADINGS
-from graphstore.report.format import AtLeast, printable, readable_text, total_or_bound
+from graphstore.report.format import AtLeast, printable, readable_text, time_text, total_or_bound
 from graphstore.report.selection import Record
 
 # What Plotly takes, {"data": [...], "layout": {...}}, and what charts.js adds:
@@ -15,7 +14,7 @@ from graphstore.report.selection import Record
 #   rows           the model of each row of a bar chart or matrix, of which the first `max_rows` are drawn
 #   partial        the models whose bars lack what is unknown
 #   columns        the heading of each column of a matrix
-#   a trace's meta the `models` or `nodes` of its points, or the `model` of a whole curve
+#   a trace's meta the `models` or `nodes` of its points, or the `model` of a whole curve; `is_front` for a Pareto front
 Figure = dict[str, Any]
 
 ACCENT = "#4c82c3"
@@ -37,6 +36,8 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[Cell]]
     # The node that each row is about, if any.
     node_ids: Sequence[int | None] = ()
+    # Rows that stay last however the table is sorted: the remainder, the unknown and the total.
+    footer: Sequence[Sequence[Cell]] = ()
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Block:
     figures: dict[str, Figure] = field(default_factory=dict)
     table: Table | None = None
     is_wide: bool = False
+    # What would make a reader take a part for the whole.
+    warning: str = ""
 
 
 def table_of(rows: Sequence[Record], columns: Mapping[str, str | None], node_column: str = "node_id") -> Table:
@@ -58,7 +61,7 @@ def table_of(rows: Sequence[Record], columns: Mapping[str, str | None], node_col
 
 
 def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    return Table(headings, [[Cell(text, isinstance(text, Number)) for text in row] for row in rows])
+    return Table(headings, [list(map(Cell, row)) for row in rows])
 
 
 def cell_of(column: str, value: Any) -> Cell:
@@ -67,6 +70,14 @@ def cell_of(column: str, value: Any) -> Cell:
         return Cell(text, True, value.bound, is_bound=True)
     is_number = isinstance(value, int | float)
     return Cell(text, is_number or text == "unknown", value if is_number else None)
+
+
+def time_cell(microseconds: float | None) -> Cell:
+    return Cell("unknown", True) if microseconds is None else Cell(time_text(microseconds), True, microseconds)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def chart_text(text: str) -> str:

@@ -1,6 +1,8 @@
 // Draws the figures that blocks.py describes, for the report and the explorer. theme.css colours their text and lines.
 import { chartText, distinctLabels, elided, pointLabels } from "./labels.js";
 
+// What is left of an A4 or Letter page inside its margins and a card's.
+export const PAPER_PIXELS = 670;
 const MAX_LABELS = 16;
 const MAX_SOLID_POINTS = 100;
 const PHONE_PIXELS = 520;
@@ -18,6 +20,15 @@ function keepPoints(trace, isKept) {
   trace.meta.models = picked(trace.meta.models, places);
   const look = places.length <= MAX_SOLID_POINTS ? { size: 9, opacity: 0.8 } : { size: 6, opacity: 0.5 };
   Object.assign(trace.marker, look, { symbol: picked(trace.marker.symbol, places) });
+}
+
+// All the points if they are few, or else those of a Pareto front.
+function labelledPoints(traces) {
+  const pointsOf = (some) =>
+    some.flatMap(({ x, y, meta }) => meta.models.map((model, i) => ({ model, x: x[i], y: y[i] })));
+  const fronts = traces.filter(({ meta }) => meta.is_front);
+  const frontFirst = [...fronts, ...traces.filter((trace) => !fronts.includes(trace))];
+  return [frontFirst, fronts].map(pointsOf).find((points) => points.length <= MAX_LABELS) ?? [];
 }
 
 function keepCurves(figure, isKept) {
@@ -59,7 +70,8 @@ function keepRows(figure, isKept, width, band) {
 function fillMatrix(figure, everyRow, width, band) {
   const left = 32 + 6.6 * Math.max(0, ...everyRow.map(({ label }) => label.length));
   const all = [...figure.columns.keys()].filter((place) => everyRow.some(({ counts }) => counts[place]));
-  figure.bands = width < PHONE_PIXELS ? 1 : Math.ceil(all.length / Math.floor((width - left) / COLUMN_PIXELS));
+  const perWidth = Math.floor((width - left) / COLUMN_PIXELS);
+  figure.bands = width < PHONE_PIXELS ? 1 : Math.max(1, Math.ceil(all.length / perWidth));
   const perBand = Math.ceil(all.length / figure.bands);
   const used = all.slice(band * perBand, (band + 1) * perBand);
   const rows = everyRow.filter(({ counts }) => !band || used.some((place) => counts[place]));
@@ -100,9 +112,9 @@ function scaleLogAxis(axis, values) {
 export function drawFigure(chart, given, { isKept = () => true, height = 330, fixedWidth, band = 0 } = {}) {
   const figure = structuredClone(given);
   const width = fixedWidth ?? chart.parentElement.clientWidth;
-  const points = figure.data.find((trace) => trace.meta?.models);
+  const points = figure.data.filter((trace) => trace.meta?.models);
   let note = figure.note ?? "";
-  if (points) keepPoints(points, isKept);
+  for (const trace of points) keepPoints(trace, isKept);
   if (figure.rows) note += keepRows(figure, isKept, width, band);
   if (figure.max_curves) note += keepCurves(figure, isKept);
   for (const key of "xy") scaleLogAxis(figure.layout[`${key}axis`], figure.data.flatMap((trace) => trace[key] ?? []));
@@ -140,8 +152,10 @@ export function drawFigure(chart, given, { isKept = () => true, height = 330, fi
   if (layout.showlegend) layout.height += (width < PHONE_PIXELS ? 20 : 2) * figure.data.length;
   // Plotly has drawn by the time that it returns, which printing relies on.
   globalThis.Plotly.react(chart, figure.data, layout, { displayModeBar: false });
-  if (points?.x.length && points.x.length <= MAX_LABELS) {
-    const annotations = pointLabels(chart, points, distinctLabels(points.meta.models, width < PHONE_PIXELS ? 18 : 26));
+  const named = labelledPoints(points);
+  if (named.length) {
+    const labels = distinctLabels(named.map(({ model }) => model), width < PHONE_PIXELS ? 18 : 26);
+    const annotations = pointLabels(chart, named, labels, "is_front" in points[0].meta);
     globalThis.Plotly.relayout(chart, { annotations });
   }
   while (chart.nextElementSibling) {

@@ -1,17 +1,20 @@
 """The section about one model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from graphstore.db.spelling import sql_text
-from graphstore.metrics import TOTALS
+from graphstore.db.library import sql_text
 from graphstore.report.format import CRITICAL, bytes_text, count_text, family_color, translucent
 from graphstore.report.html.blocks import ACCENT, Block, chart_text, hover, table_of, text_table
+from graphstore.report.html.rankings import costliest, counted_cost, live_at_peak
 from graphstore.report.selection import Record, records
 from graphstore.store import Store
 
 _MAX_TILES = 1200
 _MAX_POINTS = 800
 _MAX_ROWS = 8
+# Half the width of the peak's dot, as a share of the chart's.
+_DOT_SHARE = 0.02
 
 # Level by level, so that the limit drops the finest detail. Level 0 is the whole model. A long list of blocks, whose
 # tiles would be too small to show anything, is one tile named *.
@@ -38,10 +41,6 @@ SELECT step, node_id, name, known_live_bytes, bool_and(live_bytes IS NOT NULL) O
 FROM live_bytes({})
 QUALIFY row_number() OVER (PARTITION BY step // {} ORDER BY known_live_bytes DESC, step) = 1
 ORDER BY step"""
-_AT_PEAK = """\
-SELECT name, shape, bytes, share, producer_node_id AS node_id
-FROM live_at_peak({0}) JOIN (SELECT tensor_id, producer_node_id FROM tensors WHERE model = {0}) USING (tensor_id)
-ORDER BY bytes DESC NULLS FIRST, tensor_id LIMIT {1}"""
 _PATH = """\
 FROM (
   SELECT node_id, name, step, op, flops, count(*) OVER () AS path_nodes, max(cumulative) OVER () AS path_flops
@@ -52,9 +51,9 @@ ORDER BY step"""
 def model_blocks(store: Store, summary: Record) -> Iterator[Block]:
     yield from assumptions(summary)
     yield _treemap(store, summary)
-    yield live_memory(store, summary)
-    yield hotspots(store, summary["model"], "flops", {"output_shapes": "output"})
-    yield _critical_path(store, summary)
+    yield from memory_blocks(store, summary)
+    yield costliest(store, summary["model"], counted_cost(summary["model"], "flops"), has_shapes=True)
+    yield replace(_critical_path(store, summary), is_wide=True)
     yield from unknowns(store, summary["model"])
 
 
@@ -72,19 +71,10 @@ def unknowns(store: Store, model: str) -> Iterator[Block]:
         yield Block("What is unknown", sql, note, table=table, is_wide=True)
 
 
-def hotspots(store: Store, model: str, measure: str, more_columns: dict[str, str]) -> Block:
-    """By flops, memory_bytes or params."""
-    rows = records(store, sql := f"FROM hotspots({sql_text(model)}, {_MAX_ROWS}, '{measure}')")
-    columns = {"name": "node", "op": None, **more_columns, measure: None, "share": None}
-    note = f"By {TOTALS[measure].label}." if rows else f"No node is known to have any {TOTALS[measure].label}."
-    return Block("Costliest nodes", sql, note, table=table_of(rows, columns))
-
-
-def live_at_peak(store: Store, model: str) -> Block:
-    rows = records(store, sql := _AT_PEAK.format(sql_text(model), _MAX_ROWS))
-    note = f"The {_MAX_ROWS} largest." if len(rows) == _MAX_ROWS else ""
-    table = table_of(rows, {"name": "tensor", "shape": None, "bytes": "size", "share": None})
-    return Block("Live at the peak", sql, note, table=table)
+def memory_blocks(store: Store, summary: Record) -> Iterator[Block]:
+    yield (over_time := _live_memory(store, summary))
+    if over_time.figures:
+        yield live_at_peak(store, summary["model"])
 
 
 def _treemap(store: Store, summary: Record) -> Block:
@@ -129,7 +119,7 @@ def _treemap(store: Store, summary: Record) -> Block:
     return Block("Cost by module", sql, note, {"": {"data": [trace], "layout": {"margin": dict.fromkeys("tlrb", 4)}}})
 
 
-def live_memory(store: Store, summary: Record) -> Block:
+def _live_memory(store: Store, summary: Record) -> Block:
     stride = summary["node_count"] // _MAX_POINTS + 1
     points = records(store, sql := _LIVE.format(sql_text(summary["model"]), stride))
     if not any(step["known_live_bytes"] for step in points):
@@ -138,12 +128,14 @@ def live_memory(store: Store, summary: Record) -> Block:
     power = min((peak["known_live_bytes"].bit_length() - 1) // 10, 4)
     top = peak["known_live_bytes"] / 1024**power
     is_exact = peak["is_exact"]
+    # The steps under the dot are too close together to point at, so all stand for the peak.
+    meant = [peak if abs(step["step"] - peak["step"]) <= _DOT_SHARE * points[-1]["step"] else step for step in points]
     line = {
         "type": "scatter", "mode": "lines", "fill": "tozeroy", "hoverinfo": "text",
-        "fillcolor": translucent(ACCENT, 0.2), "meta": {"nodes": [step["node_id"] for step in points]},
+        "fillcolor": translucent(ACCENT, 0.2), "meta": {"nodes": [step["node_id"] for step in meant]},
         "x": [step["step"] for step in points],
         "y": [round(step["known_live_bytes"] / 1024**power, 3) for step in points],
-        "hovertext": [hover(step["name"], bytes_text(step["known_live_bytes"])) for step in points],
+        "hovertext": [hover(step["name"], bytes_text(step["known_live_bytes"])) for step in meant],
         "line": {"color": ACCENT, "width": 1, "shape": "hvh"},
     }  # fmt: skip
     label = f"peak {'' if is_exact else '≥ '}{bytes_text(peak['known_live_bytes'])}"

@@ -40,11 +40,13 @@ export function distinctLabels(names, length) {
 }
 
 // Each point's name goes to the nearest free place around it, with a line back to the point if that is far.
-export function pointLabels(chart, trace, labels) {
+export function pointLabels(chart, given, labels, hasLines) {
   const { xaxis, yaxis } = chart._fullLayout;
-  const points = labels.map((label, i) => ({ label, x: Math.log10(trace.x[i]), y: Math.log10(trace.y[i]) }));
+  const points = labels.map((label, i) => ({ label, x: xaxis.d2l(given[i].x), y: yaxis.d2l(given[i].y) }));
   const taken = points.map(({ x, y }) => ({ x: xaxis.l2p(x), y: yaxis.l2p(y), w: 6, h: 6 }));
-  const ways = [[1, 0], [-1, 0], [0, -1], [0, 1], [1, 1], [-1, -1], [1, -1], [-1, 1]];
+  const [beside, diagonal] = [[[1, 0], [-1, 0], [0, -1], [0, 1]], [[-1, -1], [1, 1], [1, -1], [-1, 1]]];
+  // A front's steps and a prediction's interval run straight through the point.
+  const ways = hasLines ? [...diagonal, ...beside] : [...beside, ...diagonal];
   return points.flatMap(({ label, x, y }, i) => {
     const [at, w, h] = [taken[i], label.length * 3.2 + 3, 7];
     const places = [8, 22, 38, 56].flatMap((gap) =>

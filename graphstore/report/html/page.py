@@ -10,18 +10,20 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from graphstore.db.calibrations import Run
-from graphstore.report.compare import compare, is_partly_unknown
-from graphstore.report.format import dims_text, printable
+from graphstore.report.compare import compare
+from graphstore.report.format import printable
 from graphstore.report.html.across import charts
 from graphstore.report.html.detail import model_blocks
+from graphstore.report.html.filtering import searched
 from graphstore.report.html.pareto import front_blocks
-from graphstore.report.html.totals import diff_blocks, facts_of, totals_table
+from graphstore.report.html.totals import diff_blocks, facts_of, recipe_notes, totals_table
 from graphstore.report.pareto import Front
-from graphstore.report.selection import Record, Selection, records
+from graphstore.report.selection import Selection, records
 from graphstore.store import Store
 from graphstore.version import __version__
 
 _HERE = Path(__file__).parent
+_MODULES = ("labels.js", "charts.js", "filter.js", "sorting.js", "page.js")
 # A larger model would take longer than all the rest of the page.
 _MAX_NODES_IN_DETAIL = 200_000
 # Each takes about 1 KB of the page, and a row of its table.
@@ -58,7 +60,8 @@ def render_page(store: Store, selection: Selection, run: Run, max_detailed: int,
         left_out=chosen - len(rows),
         totals=totals_table(comparison, anchors),
         front=front_blocks(front) if front else [],
-        searched=list(map(_searched, rows)),
+        searched=searched(store, selection, comparison),
+        recipes={name: recipe_notes(store, [name]) for name in anchors},
         charts=list(charts(store, selection, [row["model"] for row in by_cost], device)),
         diff=list(diff_blocks(store, rows[0]["model"], rows[1]["model"])) if len(rows) == 2 else [],
         models=[
@@ -68,7 +71,7 @@ def render_page(store: Store, selection: Selection, run: Run, max_detailed: int,
         style=Markup(_text_of("theme.css") + _text_of("page.css")),
         plotly=Markup(get_plotlyjs()),
         # A page that is one file cannot import, so its modules become one.
-        script=Markup(re.sub(r"(?m)^import .*\n", "", "".join(map(_text_of, ("labels.js", "charts.js", "page.js"))))),
+        script=Markup(re.sub(r"(?m)^import .*\n", "", "".join(map(_text_of, _MODULES)))),
     )
 
 
@@ -79,14 +82,6 @@ def _text_of(name: str) -> str:
 def _breakable(name: str) -> Markup:
     """A long name may wrap after each of its parts."""
     return Markup("<wbr>").join(re.split(r"(?<=[_./@])", printable(name)))
-
-
-def _searched(row: Record) -> dict[str, Any]:
-    """What the filter looks at."""
-    traits = {"is:partial": is_partly_unknown(row), "is:assumed": row["assumptions"]}
-    kinds = [kind for kind, has_it in traits.items() if has_it]
-    exact = [*dims_text(row["standard_dims"]).split(), *(f"tag:{tag}" for tag in row["tags"]), *kinds]
-    return {"model": row["model"], "text": " ".join([row["model"], *row["tags"]]), "exact": exact}
 
 
 def _visible(value: Any) -> Any:

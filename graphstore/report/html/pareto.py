@@ -10,10 +10,16 @@ from graphstore.report.selection import Record
 
 _BEATEN = "#9aa3ad"
 _MAX_TABLE_ROWS = 200
-_MAX_LABELS = 8
 
 
 def front_blocks(front: Front) -> list[Block]:
+    headings, cells = front.table()
+    cut = f"Only the first {_MAX_TABLE_ROWS} of {len(cells):,}." if len(cells) > _MAX_TABLE_ROWS else ""
+    table = text_table(headings, cells[:_MAX_TABLE_ROWS])
+    return [front_chart(front), Block("The front, then the rest", "", table=table, is_wide=True, warning=cut)]
+
+
+def front_chart(front: Front) -> Block:
     # The cost reads best along the bottom.
     across, up = "yx" if front.is_gain == (True, False) else "xy"
     names = dict(zip("xy", front.names))
@@ -29,18 +35,13 @@ def front_blocks(front: Front) -> list[Block]:
         for is_on_front in (False, True)
         for is_predicted in (False, True)
     ]
-    traces = [_points(front, rows, across, up, len(best) <= _MAX_LABELS) for rows in groups if rows]
+    traces = [_points(front, rows, across, up) for rows in groups if rows]
     layout = {"xaxis": _axis(front, across), "yaxis": _axis(front, up)}
     note = " ".join(front.notes())
     if any(groups[1::2]):
         note += " Hollow points are predicted."
-    headings, cells = front.table()
-    more = f"The first {_MAX_TABLE_ROWS} of {len(cells):,}." if len(cells) > _MAX_TABLE_ROWS else ""
     figure = {"data": [line, *traces], "layout": layout}
-    return [
-        Block(f"{names[up]} against {names[across]}", front.sql, note, {"": figure}, is_wide=True),
-        Block("The front, then the rest", "", more, table=text_table(headings, cells[:_MAX_TABLE_ROWS]), is_wide=True),
-    ]
+    return Block(f"{names[up]} against {names[across]}", front.sql, note, {"": figure}, is_wide=True)
 
 
 def _axis(front: Front, axis: str) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def _axis(front: Front, axis: str) -> dict[str, Any]:
     return log_axis(name) if is_log else {"title": {"text": chart_text(name)}}
 
 
-def _points(front: Front, rows: list[Record], across: str, up: str, has_labels: bool) -> dict[str, Any]:
+def _points(front: Front, rows: list[Record], across: str, up: str) -> dict[str, Any]:
     """`rows` are all on the front or all beaten, and all predicted or none."""
     details = [
         [f"{name}: {front.text(row, axis)} ({row[f'{axis}_kind']})" for axis, name in zip("xy", front.names)]
@@ -64,7 +65,5 @@ def _points(front: Front, rows: list[Record], across: str, up: str, has_labels: 
             above = [row["high_ms"] - row[f"{axis}_value"] for row in rows]
             below = [row[f"{axis}_value"] - row["low_ms"] for row in rows]
             trace[bar] = {"array": above, "arrayminus": below, "color": color, "thickness": 1, "width": 0}
-    if has_labels and rows[0]["is_on_front"]:
-        labels = [chart_text(row["model"]) for row in rows]
-        trace |= {"mode": "markers+text", "text": labels, "textposition": "top left", "cliponaxis": False}
+    trace["meta"]["is_front"] = rows[0]["is_on_front"]
     return trace

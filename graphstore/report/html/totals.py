@@ -13,7 +13,6 @@ from graphstore.report.compare import (
     node_cells,
     ratio_text,
     size_warning,
-    total_cells,
 )
 from graphstore.report.format import dims_text, total_or_bound
 from graphstore.report.html.blocks import Block, Cell, Table, cell_of, table_of, text_table
@@ -24,13 +23,17 @@ _MAX_CHANGED_NODES = 200
 _FACTS = ("params", "weight_bytes", "flops", "memory_bytes", "peak_activation_bytes", "footprint_bytes")
 _OPS = """\
 WITH sums AS (
-  SELECT model, op_type, sum(node_count) AS nodes, exact_sum(flops) AS flops, sum(known_flops) AS known_flops
+  SELECT model, op_type, sum(node_count) AS nodes, exact_sum(flops) AS flops, sum(known_flops) AS known_flops,
+         exact_sum(memory_bytes) AS traffic
   FROM op_totals WHERE model IN ({0}, {1}) GROUP BY ALL)
 SELECT op_type, coalesce(b.nodes, 0) AS before_nodes, coalesce(a.nodes, 0) AS after_nodes,
-       if(b.nodes IS NULL, 0, b.flops) AS before_flops, if(a.nodes IS NULL, 0, a.flops) AS after_flops
+       if(b.nodes IS NULL, 0, b.flops) AS before_flops, if(a.nodes IS NULL, 0, a.flops) AS after_flops,
+       if(b.nodes IS NULL, 0, b.traffic) AS before_bytes, if(a.nodes IS NULL, 0, a.traffic) AS after_bytes
 FROM (FROM sums WHERE model = {0}) b FULL JOIN (FROM sums WHERE model = {1}) a USING (op_type)
 WHERE before_nodes <> after_nodes OR before_flops IS DISTINCT FROM after_flops
-ORDER BY abs(coalesce(a.known_flops, 0) - coalesce(b.known_flops, 0)) DESC, op_type"""
+   OR before_bytes IS DISTINCT FROM after_bytes
+ORDER BY abs(coalesce(a.known_flops, 0) - coalesce(b.known_flops, 0)) DESC, abs(after_bytes - before_bytes) DESC,
+         op_type"""
 _PORTS = """\
 FROM (VALUES -- from graphstore diff, since SQL cannot match two graphs
 {}) changes(part, before, after)"""
@@ -42,6 +45,7 @@ JOIN nodes USING (model, node_id) ORDER BY place"""
 _OP_HEADINGS = {
     "op_type": "op", "before_nodes": "nodes before", "after_nodes": "nodes after",
     "before_flops": "FLOPs before", "after_flops": "FLOPs after",
+    "before_bytes": "traffic before", "after_bytes": "traffic after",
 }  # fmt: skip
 
 
@@ -92,12 +96,14 @@ def facts_of(row: Record) -> list[tuple[str, str]]:
 
 def diff_blocks(store: Store, before: str, after: str) -> Iterator[Block]:
     diff, names = store.diff(before, after), (sql_text(before), sql_text(after))
-    totals = text_table(["total", before, after, "ratio"], total_cells(diff))
-    measures = ", ".join(measure for measure, old, new, *_ in diff.totals if old != 0 or new != 0)
+    telling = [(measure, old, new, ratio) for measure, old, new, _, ratio in diff.totals if old != 0 or new != 0]
+    totals = Table(["total", before, after, "ratio"], [_change_cells(*change) for change in telling])
+    measures = ", ".join(measure for measure, *_ in telling)
     sql = f"SELECT model, {measures}\nFROM model_summary WHERE model IN ({', '.join(names)})"
-    yield Block("Totals", sql, size_warning(diff) or "", table=totals)
+    recipes = " ".join(recipe_notes(store, [before, after]))
+    yield Block("Totals", sql, recipes, table=totals, warning=size_warning(diff) or "")
     ops = records(store, sql := _OPS.format(*names))
-    note = "" if ops else "Each operator has the same number of nodes and FLOPs in both."
+    note = "" if ops else "Each operator has the same number of nodes, FLOPs and traffic in both."
     yield Block("Changes by op", sql, note, table=table_of(ops, _OP_HEADINGS))
     if ports := [[cell or "none" for cell in row] for row in diff.interface]:
         table = text_table(["part", before, after], ports)
@@ -105,14 +111,29 @@ def diff_blocks(store: Store, before: str, after: str) -> Iterator[Block]:
     cells, changes = node_cells(diff, _MAX_CHANGED_NODES), diff.nodes.to_dicts()
     counts = Counter(row["change"] for row in changes)
     note = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("added", "removed", "changed")) + ", matched by structure."
-    if len(cells) < len(changes):
-        note += f" The first {len(cells)} are shown; graphstore diff --all lists them all."
+    cut = f"Only the first {len(cells)} of {len(changes):,} are shown. graphstore diff --all lists them all."
     nodes = []
     for place, (row, (change, _, _, detail)) in enumerate(zip(changes, cells)):
         node = (before, row["before_node_id"]) if change == "removed" else (after, row["after_node_id"])
         nodes.append([place, change, *node, detail])
     table = text_table(["change", "node", "op", "detail"], cells)
-    yield Block("Nodes", _NODES.format(_values(nodes)) if nodes else "", note, table=table, is_wide=True)
+    sql = _NODES.format(_values(nodes)) if nodes else ""
+    yield Block("Nodes", sql, note, table=table, is_wide=True, warning=cut if len(cells) < len(changes) else "")
+
+
+def _change_cells(measure: str, old: int | None, new: int | None, ratio: float | None) -> list[Cell]:
+    label = HEADINGS.get(measure, measure.replace("_", " "))
+    sides = (cell_of(measure, value)._replace(is_number=True) for value in (old, new))
+    return [Cell(label), *sides, Cell("" if old == new else ratio_text(ratio), True, ratio)]
+
+
+def recipe_notes(store: Store, models: Sequence[str]) -> list[str]:
+    """A sentence for each of them that is a variant."""
+    names = ", ".join(["NULL", *map(sql_text, models)])
+    query = f"SELECT model, base_model, recipe FROM models WHERE model IN ({names}) AND recipe NOT NULL ORDER BY model"
+    return [
+        f"{row['model']} is {row['base_model'] or 'a model'} with {row['recipe']}." for row in records(store, query)
+    ]
 
 
 def _values(rows: Iterable[Sequence[object]]) -> str:
