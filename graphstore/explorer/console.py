@@ -14,7 +14,9 @@ import duckdb
 
 from graphstore.db import patterns
 from graphstore.db.catalog import EVERY_MODEL
-from graphstore.db.library import describe_schema, public_definitions, signature, sql_text
+from graphstore.db.definitions import public_definitions, signature
+from graphstore.db.library import describe_schema
+from graphstore.db.spelling import sql_text
 from graphstore.db.statement import RowStream, query_errors
 from graphstore.errors import QueryError
 from graphstore.explorer.highlights import nodes_in

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.report.format import exact_text
 from graphstore.report.selection import Record, records
 from graphstore.store import Store

@@ -2,7 +2,7 @@
 
 import json
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError
 from graphstore.explorer.reader import Reader
 from graphstore.explorer.runs import KnownRun, known_runs, predictions, predictions_sql, run_named

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.explorer.folding import Part, fold
 from graphstore.explorer.outline import Numbers, Outline
 from graphstore.explorer.picture import Measure, picture_of

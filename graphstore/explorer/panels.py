@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError
 from graphstore.explorer.calibration import calibration_blocks
 from graphstore.explorer.reader import Reader

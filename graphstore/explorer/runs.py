@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from graphstore.db.calibrations import Run
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import QueryError, did_you_mean
 from graphstore.explorer.reader import Reader
 from graphstore.report.selection import Record, records

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import QueryError
 from graphstore.explorer.reader import Reader
 from graphstore.explorer.runs import KnownRun, known_runs, run_named

@@ -1,7 +1,7 @@
 """The answers about many models: a page of their table, their scatter plot, and a comparison."""
 
 from graphstore.db.calibrations import Run
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import GraphstoreError, some_names
 from graphstore.explorer.listing import PREDICTED, Listing
 from graphstore.explorer.reader import Reader

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.report.format import CRITICAL, bytes_text, count_text, family_color, translucent
 from graphstore.report.html.blocks import ACCENT, Block, chart_text, hover, table_of, text_table
 from graphstore.report.html.rankings import costliest, counted_cost, live_at_peak

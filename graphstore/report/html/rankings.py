@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from graphstore.db.library import sql_text
+from graphstore.db.spelling import sql_text
 from graphstore.errors import some_names
 from graphstore.metrics import TOTALS
 from graphstore.report.format import AtLeast, shape_text
