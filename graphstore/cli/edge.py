@@ -3,13 +3,13 @@
 import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import click
 
 from graphstore.cli import options
 from graphstore.cli.options import open_store, say
 from graphstore.errors import GraphstoreError
+from graphstore.limits import MAX_TARGET_BYTES
 from graphstore.report.format import bytes_text
 from graphstore.report.quantities import COLUMNS, parse_growth, parse_limit
 from graphstore.report.table import READABLE_FORMATS, write_rows
@@ -51,10 +51,13 @@ def _read_op_files(context: click.Context, option: click.Parameter, paths: tuple
     texts = []
     for path in paths:
         try:
-            texts.append(Path(path).read_text(encoding="utf-8-sig"))
+            with open(path, encoding="utf-8-sig") as file:
+                texts.append(file.read(MAX_TARGET_BYTES + 1))
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             raise click.BadParameter(f"cannot read {path!r}: {reason}") from None
+        if len(texts[-1]) > MAX_TARGET_BYTES:
+            raise click.BadParameter(f"{path!r} is past the limit of {MAX_TARGET_BYTES:,} characters")
     return texts
 
 

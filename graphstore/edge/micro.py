@@ -19,11 +19,9 @@ from graphstore.edge.micro_kernels import (
     described_operands,
     kernel_for,
 )
-from graphstore.limits import MAX_NESTING
+from graphstore.limits import MAX_MICRO_STEPS, MAX_NESTING
 
 ALIGNMENT = 16
-# Its planner compares every pair of buffers, and so does ours.
-MAX_STEPS = 20_000
 _NEVER = -1
 _COPIES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _CALLS = {
@@ -99,8 +97,8 @@ def _buffers(allocations: list[Allocation], alignment: int) -> list[Buffer]:
 
 def _place(allocations: list[Allocation], alignment: int) -> int:
     """As its `GreedyMemoryPlanner`: offline offsets, then the largest first and, among equals, the last listed."""
-    if len(allocations) > MAX_STEPS:
-        raise UnknownArenaError(f"it has more than {MAX_STEPS:,} buffers, the limit for a TFLite Micro plan")
+    if len(allocations) > MAX_MICRO_STEPS:
+        raise UnknownArenaError(f"it has more than {MAX_MICRO_STEPS:,} buffers, the limit for a TFLite Micro plan")
     buffers = _buffers(allocations, alignment)
     fixed = {index: each.offset for index, each in enumerate(allocations) if each.offset is not None}
     order = sorted(range(len(buffers)), key=lambda index: (index not in fixed, -buffers[index].size, -index))
@@ -149,8 +147,10 @@ class _Head:
         subgraph = self.program[index]
         self._touch(self._among(index, subgraph.inputs))
         for position, operator in enumerate(subgraph.operators):
-            if self.scope > MAX_STEPS:
-                raise UnknownArenaError(f"it has more than {MAX_STEPS:,} operators, the limit for a TFLite Micro plan")
+            if self.scope > MAX_MICRO_STEPS:
+                raise UnknownArenaError(
+                    f"it has more than {MAX_MICRO_STEPS:,} operators, the limit for a TFLite Micro plan"
+                )
             name = f"{operator.name}_{position}"
             self.scopes.append(Scope(name, self.scopes[-1].step + stride))
             written = self._among(index, operator.outputs) + self.scratch[index][position]

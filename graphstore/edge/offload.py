@@ -6,10 +6,8 @@ from typing import NamedTuple
 from graphstore.analysis.results import Analysis
 from graphstore.edge.facts import facts_of
 from graphstore.edge.kernels import Kernel, Kernels
-from graphstore.edge.target import Target
+from graphstore.edge.target import CPU, Target
 from graphstore.metrics import exact_sum
-
-CPU = "cpu"
 
 
 class Placement(NamedTuple):

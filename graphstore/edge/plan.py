@@ -14,9 +14,9 @@ from graphstore.edge import micro
 from graphstore.edge.conversion import at_costed_sizes, converted
 from graphstore.edge.micro_kernels import UnknownArenaError
 from graphstore.errors import QueryError
+from graphstore.limits import MAX_ALIGNMENT
 
 RUNTIMES = ("tflm", "ideal")
-MAX_ALIGNMENT = 2**30
 _CONVERTED = "It is planned as if each kernel became one TFLite operator. For the exact arena, ingest its .tflite file."
 
 

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from graphstore.edge.facts import ATTRIBUTES, OPERAND_FACTS
 from graphstore.errors import GraphstoreError, did_you_mean
 from graphstore.ir.dtypes import parse_dtype
+from graphstore.limits import MAX_TARGET_BYTES
 from graphstore.ops.registry import RULES
 from graphstore.ops.signatures import operators_named
 
-MAX_TARGET_BYTES = 2**20
+# Where the kernels run that a target does not take.
+CPU = "cpu"
 _SHIPPED = Path(__file__).with_name("targets")
 _SUBJECT = re.compile(r"(\w+)(?:\[(-?\d{1,2})\])?", re.ASCII)
 _KINDS = ("max", "min", "one_of")
@@ -115,7 +117,9 @@ def _target(document: dict[str, Any], default_name: str) -> Target:
             raise GraphstoreError(f"in [[operator]] number {number}, {error}") from None
     if not entries:
         raise GraphstoreError('it takes no operator. Add [[operator]], and under it names = ["Conv"]')
-    return Target(str(document.get("name", default_name)), entries, tuple(_list_of(document, "compiled", str)))
+    if (name := str(document.get("name") or default_name)) == CPU:
+        raise GraphstoreError(f'{CPU!r} stands for what a target leaves. Call it something else, as in name = "npu"')
+    return Target(name, entries, tuple(_list_of(document, "compiled", str)))
 
 
 def _entry(table: dict[str, Any], dtypes: tuple[str, ...]) -> Entry:

@@ -137,6 +137,8 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
 
 def _typed_reader(path: Path, start: bytes) -> str | None:
     """None for CSV."""
+    if not start:
+        raise GraphstoreError(f"{path} is empty. Export the results again")
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise GraphstoreError(f"{path} is a workbook. Save the sheet as CSV UTF-8")
     if start.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -148,10 +150,12 @@ def _typed_reader(path: Path, start: bytes) -> str | None:
 
 
 def _typed_lines(connection: Connection, reader: str, pattern: str) -> list[list[str]]:
-    query = f"SELECT COLUMNS(*)::VARCHAR FROM {reader} LIMIT {MAX_RESULT_ROWS + 1}"
-    headings = [name for name, *_ in connection.execute(f"DESCRIBE FROM {reader}", [pattern]).fetchall()]
+    headings, kinds, *_ = map(list, zip(*connection.execute(f"DESCRIBE FROM {reader}", [pattern]).fetchall()))
     if len(headings) > MAX_RESULT_COLUMNS:
         return [headings]
+    # A key that is a number in one record and text in another comes as JSON, with its text in quotes.
+    cells = (f"#{place} ->> '$'" if kind == "JSON" else f"#{place}::VARCHAR" for place, kind in enumerate(kinds, 1))
+    query = f"SELECT {', '.join(cells)} FROM {reader} LIMIT {MAX_RESULT_ROWS + 1}"
     return [headings, *map(_texts, connection.execute(query, [pattern]).fetchall())]
 
 

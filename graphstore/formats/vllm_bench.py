@@ -21,8 +21,7 @@ def bench_lines(path: Path, lines: list[list[str]], model: str | None) -> list[l
     given = [name for name in _METADATA if name in lines[0]]
     table = [_HEADINGS + given]
     for number, line in enumerate(lines[1:], 1):
-        # A key that is a number in one run and text in another, as request_rate is, comes as JSON.
-        run = {key: text.strip('"') for key, text in zip(lines[0], line) if text != "null"}
+        run = dict(zip(lines[0], line))
         try:
             figures = _figures(run)
         except (ValueError, OverflowError) as error:

@@ -9,8 +9,8 @@ from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import catalog
 from graphstore.db.result import COUNT, ID, TEXT, Result
-from graphstore.edge.offload import CPU, Placement, place_kernels
-from graphstore.edge.target import load_target
+from graphstore.edge.offload import Placement, place_kernels
+from graphstore.edge.target import CPU, load_target
 from graphstore.metrics import exact_sum
 from graphstore.pipeline.plan import stored_analysis
 

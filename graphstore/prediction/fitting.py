@@ -161,7 +161,8 @@ class _Problem:
         slopes[:, _LAUNCH] = runs.total(launch)
         mixing = sum(share * np.log(np.maximum(share, tiny)) for share in shares)
         slopes[:, _OVERLAP] = runs.total(work * mixing) * (model.overlap - 1) / model.overlap**2
-        padded, misaligned = model.padding_cost * kernels.padding, model.misalignment_cost * kernels.is_misaligned
+        padded = model.padding_cost * kernels.padding
+        misaligned = np.where(kernels.is_misaligned, model.misalignment_cost, 0.0)
         slopes[:, _PADDING] = runs.total(by_compute * padded / (1 + padded))
         slopes[:, _MISALIGNMENT] = runs.total(work * misaligned / (1 + misaligned))
         bias = model.bias_passes * kernels.bias_bytes

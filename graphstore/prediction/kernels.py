@@ -64,13 +64,13 @@ class Kernels(NamedTuple):
     memory_bytes: NDArray[np.float64]
     bias_bytes: NDArray[np.float64]
     padding: NDArray[np.float64]
-    is_misaligned: NDArray[np.float64]
+    is_misaligned: NDArray[np.bool_]
 
 
 def as_arrays(kernels: Iterable[Kernel]) -> Kernels:
     rows = [(CLASSES.index(name), PRECISIONS.index(bits), *amounts) for name, bits, *amounts in kernels]
-    classes, precisions, *columns = np.array(rows, np.float64).reshape(-1, len(Kernel._fields)).T
-    return Kernels(classes.astype(np.intp), precisions.astype(np.intp), *columns)
+    classes, precisions, *columns, is_misaligned = np.array(rows, np.float64).reshape(-1, len(Kernel._fields)).T
+    return Kernels._make([classes.astype(np.intp), precisions.astype(np.intp), *columns, is_misaligned.astype(bool)])
 
 
 def kernels_of(analysis: Analysis, keeps_fusion: bool = False) -> list[Kernel] | None:

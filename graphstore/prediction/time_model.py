@@ -40,7 +40,7 @@ class TimeModel(NamedTuple):
 
     def parts(self, kernels: Kernels) -> Parts:
         rates = kernels.classes, kernels.precisions
-        slowdown = 1 + self.misalignment_cost * kernels.is_misaligned
+        slowdown = np.where(kernels.is_misaligned, 1 + self.misalignment_cost, 1.0)
         compute = kernels.flops * (1 + self.padding_cost * kernels.padding) * slowdown / self.flops_per_second[rates]
         traffic = kernels.memory_bytes + self.bias_passes * kernels.bias_bytes
         memory = traffic * slowdown / self.bytes_per_second[rates]

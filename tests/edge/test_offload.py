@@ -105,6 +105,7 @@ def test_an_nchw_model_is_held_to_the_limits_with_its_channels_last(store, tmp_p
         ("name = mine", "line 1"),
         ("", "takes no operator"),
         pytest.param("#" * 2**20 + "\n", "the limit", id="long"),
+        ('name = "cpu"\n[[operator]]\nnames = ["Conv"]', "Call it something else"),
     ],
 )
 def test_a_wrong_target_is_explained(tmp_path, text, message):

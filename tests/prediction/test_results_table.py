@@ -38,6 +38,14 @@ def test_json_and_parquet_do_too(sheet, tmp_path):
     assert read(tmp_path / "r.parquet") == EXPECTED
 
 
+def test_a_json_key_that_is_a_number_here_and_text_there(sheet):
+    rows = '{"model": 50, "latency_ms": 1.5, "threads": 4}', '{"model": "b", "latency_ms": "n/a", "threads": "auto"}'
+    assert [row.cells for row in read_results(sheet("\n".join(rows), "r.jsonl"), {}).rows] == [
+        {"model": "50", "latency_ms": "1.5", "threads": "4"},
+        {"model": "b", "threads": "auto"},
+    ]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -48,7 +56,7 @@ def test_json_and_parquet_do_too(sheet, tmp_path):
         ("model,latency_ms\na,1e999\n", "no number"),
         ("name,latency_ms\na,1\n", "It has: name, latency_ms. Rename one with --column"),
         ("model,top1,Top1\na,1,2\n", "two columns named 'top1'"),
-        ("", "It has: nothing"),
+        ("", "is empty"),
         ("model,top1\né,1\n".encode("cp1252"), "not UTF-8"),
         ("model,top1\na,1\n".encode("utf-16"), "UTF-16"),
         (b"PK\x03\x04", "workbook"),

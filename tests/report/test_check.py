@@ -118,6 +118,8 @@ def test_ops_inside_a_branch_count(run, store, tmp_path):
     (found,) = json.loads(run(*arguments, "--format", "json", status=1).stdout)
     assert (found["subject"], found["value"]) == ("Erf", 1)
     run(*arguments, "--allow-ops", "Conv,Erf")
+    (tmp_path / "ops.txt").write_text("Relu\n" * 2**18)
+    assert "past the limit" in run(*arguments, status=2).stderr
 
 
 def test_a_custom_op_does_not_pass_under_a_standard_name(store):

@@ -8,14 +8,12 @@ from graphstore.formats.coreml.convert import convert_model
 from graphstore.formats.coreml.schema import model_class
 from graphstore.formats.source import ReadOptions, Source
 from graphstore.ir.graph import Graph
-from graphstore.limits import check_limit
-
-MAX_SPECIFICATION_BYTES = 2**28
+from graphstore.limits import MAX_COREML_BYTES, check_limit
 
 
 def read(source: Source, options: ReadOptions) -> Graph:
     with source.open() as stream:
-        check_limit(size := stream.seek(0, 2), MAX_SPECIFICATION_BYTES, "bytes in a Core ML specification")
+        check_limit(size := stream.seek(0, 2), MAX_COREML_BYTES, "bytes in a Core ML specification")
         stream.seek(0)
         data = stream.read()
     with refusing_damage("Core ML model"):

@@ -9,9 +9,8 @@ from xml.etree.ElementTree import Element
 from graphstore.errors import ModelError, NotAModelError
 from graphstore.formats.assembly import DamagedError
 from graphstore.ir.dtypes import find_dtype
-from graphstore.limits import check_limit
+from graphstore.limits import MAX_XML_BYTES, check_limit
 
-MAX_XML_BYTES = 2**28
 _OLDEST_VERSION = 10
 _CHUNK_BYTES = 2**20
 _DTYPES = {

@@ -8,9 +8,8 @@ from typing import BinaryIO, NamedTuple
 from graphstore.errors import ModelError, NotAModelError
 from graphstore.formats.assembly import DamagedError
 from graphstore.ir.dtypes import find_dtype
-from graphstore.limits import MAX_NESTING, check_limit
+from graphstore.limits import MAX_NESTING, MAX_OPERATION_RESULTS, MAX_STABLEHLO_CHARACTERS, check_limit
 
-MAX_TEXT_CHARACTERS = 2**28
 _CHUNK_BYTES = 2**22
 # More digits than any list of sizes has. They are replaced by a mark.
 _LONG_DIGITS, ELIDED = re.compile(r"(?<![0-9A-F])[0-9A-F]{16385,}+"), "~"
@@ -123,7 +122,9 @@ def _text_of(stream: BinaryIO) -> str:
     stream.seek(0)
     while chunk := stream.read(_CHUNK_BYTES):
         parts.append(_LONG_DIGITS.sub(ELIDED, decoder.decode(chunk)))
-        check_limit(length := length + len(parts[-1]), MAX_TEXT_CHARACTERS, "characters of StableHLO, weights apart")
+        check_limit(
+            length := length + len(parts[-1]), MAX_STABLEHLO_CHARACTERS, "characters of StableHLO, weights apart"
+        )
     return "".join(parts)
 
 
@@ -210,6 +211,6 @@ def _results(text: str) -> list[str]:
     """`%a:2` stands for `%a#0` and `%a#1`."""
     names = []
     for name, count in re.findall(r"(%[\w$.-]++)(?::(\d{1,9}))?", text):
-        check_limit(int(count or 1), 2**16, "results of an operation")
+        check_limit(int(count or 1), MAX_OPERATION_RESULTS, "results of an operation")
         names += [f"{name}#{index}" for index in range(int(count))] if count else [name]
     return names

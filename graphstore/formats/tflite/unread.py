@@ -5,10 +5,8 @@ from typing import Any
 from graphstore.formats.tflite.flatbuffer import Flatbuffer
 from graphstore.formats.weights import add_unused
 from graphstore.ir.graph import Graph, Node, Tensor
+from graphstore.ops.attribute_weights import MAX_SETTING_BYTES
 from graphstore.ops.registry import RULES
-
-# Less than this is an operator's settings, or a list of sizes.
-MAX_SETTINGS_BYTES = 1024
 
 
 def blob(name: str, size: int) -> Tensor:
@@ -24,7 +22,7 @@ def describe_opaque(graph: Graph, node: Node, embedded_bytes: int) -> None:
         if tensor.is_stored and tensor.declared_role is None and is_bytes and isinstance(shape[0], int):
             tensor.declared_role, tensor.stored_bytes = "weight", shape[0]
             tensor.dtype = tensor.declared_shape = tensor.value = None
-    if embedded_bytes > MAX_SETTINGS_BYTES:
+    if embedded_bytes > MAX_SETTING_BYTES:
         node.inputs = (*node.inputs, graph.add_tensor(blob(f"{node.name}/program", embedded_bytes)))
 
 
@@ -49,8 +47,8 @@ def add_unreached(graph: Graph, file: Flatbuffer, subgraphs: list[Any], reached:
         name, size = named.get(number) or f"buffer_{number}", len(file.buffers[number])
         if file.is_compressed and number not in named:
             graph.add_tensor(Tensor(name, "uint8", (size,), True, "quantization"))  # the values that indices stand for
-        elif size > MAX_SETTINGS_BYTES and may_call and number in is_skipped:
+        elif size > MAX_SETTING_BYTES and may_call and number in is_skipped:
             graph.add_tensor(blob(name, size))
-        elif size > MAX_SETTINGS_BYTES:
+        elif size > MAX_SETTING_BYTES:
             idle.append(Tensor(name, "uint8", (size,), is_stored=True))
     add_unused(graph, idle)
