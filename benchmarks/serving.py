@@ -21,11 +21,12 @@ from graphstore import Store
 from graphstore.db.devices import shipped_devices
 from graphstore.metrics import TOKEN_TIMES
 from graphstore.pipeline.recost import deriver_of
+from graphstore.prediction.accuracy import interval_ratio, median_error
 from graphstore.prediction.batching import Constants, Load
 from graphstore.prediction.decoder import Decoder
 from graphstore.prediction.forecast import ANY_DEVICE, SHIPPED_SERVERS, Deployment
 from graphstore.prediction.runtimes import SERVERS
-from graphstore.prediction.server_fitting import ServerRuns, adjusted, fit_adjustments, interval_ratio, median_error
+from graphstore.prediction.server_fitting import ServerRuns, adjusted, fit_adjustments
 from graphstore.rewrites import Recipe
 
 _DEVICES = {"h100": "h100-sxm", "h200": "h200", "b200": "b200"}

@@ -1,5 +1,6 @@
 """Small models and shortcuts that many tests use."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -17,6 +18,11 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 EXAMPLES = Path(graphstore.__file__).parent / "examples"
 COMMAND = [sys.executable, "-m", "graphstore"]
+
+
+def sweep_size(sample, whole):
+    """How many cases of a long sweep to run. CI runs the whole."""
+    return whole if os.environ.get("GRAPHSTORE_TEST_ALL") else sample
 
 
 def onnx_model(text, weights=(), opset=21):

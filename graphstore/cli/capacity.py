@@ -9,7 +9,6 @@ import click
 from graphstore.cli import options
 from graphstore.cli.options import open_store, say
 from graphstore.report.format import bytes_text, readable_text
-from graphstore.report.quantities import parse_amount
 from graphstore.report.table import READABLE_FORMATS, Figure, write_rows
 
 PREDICTED = "These are predictions, not measurements. Four real times in five lie in the brackets."
@@ -60,10 +59,8 @@ def say_notes(rows: Sequence[Mapping[str, Any]]) -> None:
         say(f"{model}: {'. '.join(texts)}")
 
 
-def _bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | str | None:
-    if text is None or (option.name == "reserve" and text.strip().endswith("%")):
-        return text
-    return parse_amount(text, f"--{option.name}", is_bytes=True)
+def _reserve(context: click.Context, option: click.Parameter, text: str | None) -> int | str | None:
+    return text if text and text.strip().endswith("%") else options.bytes_of(context, option, text)
 
 
 @click.command("fit")
@@ -71,13 +68,15 @@ def _bytes(context: click.Context, option: click.Parameter, text: str | None) ->
 @options.tag_filter_option
 @click.option("--solve", metavar="DIM", help="The dimension to make as large as fits. Default: batch.")
 @click.option("--device", multiple=True, metavar="DEVICE", help="Fit its memory. Repeatable, or with commas.")
-@click.option("--capacity", metavar="BYTES", callback=_bytes, help="Or fit this much, such as 24GiB or 512KiB.")
+@click.option(
+    "--capacity", metavar="BYTES", callback=options.bytes_of, help="Or fit this much, such as 24GiB or 512KiB."
+)
 @click.option(
     "--runtime",
     type=click.Choice([*_SERVERS, "tflm", "ideal", "none"]),
     help="Whose own needs to keep back. Default: vllm for a decoder; with --weights-elsewhere, that of `plan`.",
 )
-@click.option("--reserve", metavar="BYTES", callback=_bytes, help="Keep this much more back, such as 2GiB or 10%.")
+@click.option("--reserve", metavar="BYTES", callback=_reserve, help="Keep this much more back, such as 2GiB or 10%.")
 @click.option("--weights-elsewhere", is_flag=True, help="Leave the weights out, as when they stay in flash.")
 @options.dim_option
 @options.jobs_option

@@ -137,12 +137,12 @@ setting_option = click.option(
 )
 
 
-def _bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def bytes_of(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
     from graphstore.report.quantities import parse_amount
 
-    return parse_amount(text, "--max-memory", is_bytes=True)
+    return parse_amount(text, option.opts[0], is_bytes=True)
 
 
 def limit_options(
@@ -155,7 +155,7 @@ def limit_options(
 
     seconds = click.FloatRange(min=0, min_open=True)
     time = option("--timeout", timeout, "Stop a query after this long.", type=seconds, metavar="SECONDS")
-    memory = option("--max-memory", max_memory, "Memory for queries, such as 500MB.", callback=_bytes, metavar="SIZE")
+    memory = option("--max-memory", max_memory, "Memory for queries, such as 500MB.", callback=bytes_of, metavar="SIZE")
     rows = option("--max-rows", max_rows, "Fail if a result has more rows.", type=click.IntRange(min=0), metavar="N")
     return lambda command: time(memory(rows(command)))
 

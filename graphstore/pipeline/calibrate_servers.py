@@ -23,10 +23,11 @@ from graphstore.pipeline.predict import calibrate_runs
 from graphstore.pipeline.recost import tasks_on_models
 from graphstore.pipeline.serving import NO_DECODER, is_decoder, served
 from graphstore.pipeline.workers import TaskResult, Workers, guarded_task, run_in_order
+from graphstore.prediction.accuracy import interval_ratio, median_error
 from graphstore.prediction.batching import Constants, Load
 from graphstore.prediction.forecast import Deployment, ServerCalibration, shipped_calibration
 from graphstore.prediction.runtimes import server_named
-from graphstore.prediction.server_fitting import ServerRuns, adjusted, fit_adjustments, interval_ratio, median_error
+from graphstore.prediction.server_fitting import ServerRuns, adjusted, fit_adjustments
 from graphstore.prediction.time_model import Array
 
 # Standard deviations of the logarithms: of each constant, and of a change in the speed of all.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -164,11 +165,16 @@ def run_on_models(
 
 
 def tasks_on_models(database: Database, model_ids: list[int], task: _Work) -> Iterator[tuple[Record, Task]]:
+
+    def fetch(ids: list[int]) -> tuple[list[Record], dict[int, StoredModel]]:
+        with database.reading() as connection:
+            return catalog.records(connection, among(ids)), fetch_models(connection, ids)
+
+    # The first group is fetched while the file is open, since opening it takes longer than a small model's work.
     with database.reading() as connection:
         groups = catalog.id_groups(connection, among(model_ids), _NODES_PER_FETCH)
-    for ids in groups:
-        with database.reading() as connection:
-            records, stored = catalog.records(connection, among(ids)), fetch_models(connection, ids)
+        first = [fetch(ids) for ids in groups[:1]]
+    for records, stored in chain(first, map(fetch, groups[1:])):
         yield from ((record, task(record, stored.pop(record.model_id))) for record in records)
 
 

@@ -1,19 +1,18 @@
 """A fitted `TimeModel` with what makes it honest: its error on runs that it has not seen, and what it has seen."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphstore.prediction.accuracy import interval_ratio, median_error
 from graphstore.prediction.fitting import Runs, fit
 from graphstore.prediction.kernels import CLASSES, CONTRACTIONS, PRECISIONS
 from graphstore.prediction.time_model import Array, TimeModel
 
 # With fewer, the errors on models left out give no 80% interval.
 LEAST_MODELS = 5
-_COVERAGE = 0.8
 _MAX_FOLDS = 16
 
 
@@ -28,13 +27,11 @@ class Calibration(NamedTuple):
     max_launch_share: float
 
     def median_error(self, predicted_seconds: Array) -> float:
-        return float(np.median(np.abs(predicted_seconds / self.measured_seconds - 1)))
+        return median_error(np.log(predicted_seconds / self.measured_seconds))
 
     @property
     def interval_ratio(self) -> float:
-        """A new model's time is within this factor of its prediction 80% of the time, by conformal prediction."""
-        errors = np.sort(np.abs(np.log(self.left_out_seconds / self.measured_seconds)))
-        return math.exp(errors[min(len(errors), math.ceil(_COVERAGE * (len(errors) + 1))) - 1])
+        return interval_ratio(np.log(self.left_out_seconds / self.measured_seconds))
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Of table `calibrations`, without the columns that say whose they are."""

@@ -1,6 +1,5 @@
 """Fits a server's constants to measured times: in their logarithms, with a robust loss and a pull toward a start."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ _NOISE = np.array([[0.2], [0.1]])
 _LOOSENESS = (4, 4, 2, 2, *[1] * 12)
 _LONGEST_STEP, _DAMPING, _SETTLED = 0.7, 0.8, 0.005
 _NUDGE = 1e-4
-_COVERAGE = 0.8
 
 
 class ServerRuns(NamedTuple):
@@ -66,13 +64,3 @@ def _slopes(runs: ServerRuns, start: Constants, adjustments: Array) -> Array:
     )
     by_constant = (np.stack(nudged, axis=-1) - plain[..., None]) / _NUDGE
     return (by_constant[..., None] * runs.groups.T[:, None, :]).reshape(-1, adjustments.size)
-
-
-def interval_ratio(errors: Array) -> float:
-    """The factor that holds 80% of new times, by conformal prediction from the errors of runs that were left out."""
-    ordered = np.sort(np.abs(errors))
-    return math.exp(ordered[min(len(ordered), math.ceil(_COVERAGE * (len(ordered) + 1))) - 1])
-
-
-def median_error(errors: Array) -> float:
-    return float(np.median(np.abs(np.expm1(errors))))

@@ -16,8 +16,9 @@ from pathlib import Path
 import pytest
 
 from graphstore import GraphstoreError
+from tests.support import sweep_size
 
-ROUNDS = int(os.environ.get("GRAPHSTORE_FUZZ_ROUNDS", 36))
+ROUNDS = int(os.environ.get("GRAPHSTORE_FUZZ_ROUNDS", sweep_size(12, 36)))
 ODD_VALUES = [None, True, 0, 1, -1, 3, 2**31, 2**70, 0.5, float("nan"), "", "a", "\ud800", [], [0], [[]], {}, {"a": 1}]
 _ODD_TEXT = ["", " ", "\0", "\n", "'", '"', "\\", "%", "é", "²", "\udc80", "0", "-1", "9" * 30, "9" * 5000, "(" * 300]
 _CAP_BYTES, _CAP_SECONDS = 2**30, 10

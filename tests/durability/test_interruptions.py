@@ -13,8 +13,9 @@ import pytest
 
 from graphstore import Store
 from tests.durability.victims import finish, make_zoo, start
+from tests.support import sweep_size
 
-KILLS_FOR_EACH_COMMAND = int(os.environ.get("GRAPHSTORE_KILLS", 3))
+KILLS_FOR_EACH_COMMAND = int(os.environ.get("GRAPHSTORE_KILLS", sweep_size(1, 3)))
 FINGERPRINTS = """
 SELECT model, (m.dims, digest, flops, (SELECT sum(hash(name, flops, output_shapes)) FROM nodes WHERE model = m.model),
                (SELECT sum(hash(name, bytes)) FROM tensors WHERE model = m.model),

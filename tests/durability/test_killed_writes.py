@@ -15,9 +15,9 @@ from graphstore.db import FORMAT_VERSIONS
 from graphstore.db.migrate import upgrade
 from tests.durability.test_interruptions import models_in
 from tests.durability.victims import finish, kill_in_a_write, make_zoo, mark_writes, released_format, writes_in
-from tests.support import contents_of
+from tests.support import contents_of, sweep_size
 
-KILLS = int(os.environ.get("GRAPHSTORE_KILLS", 2))
+KILLS = int(os.environ.get("GRAPHSTORE_KILLS", sweep_size(1, 2)))
 OFFLINE = {"autoinstall_known_extensions": False}
 PLANS = """
 SELECT model, (alignment, arena_bytes, count(offset_bytes), sum(hash(tensor_id, offset_bytes)))::VARCHAR
@@ -55,7 +55,7 @@ def survives(tmp_path):
             found = state(path)
             assert all(found.get(key) in (before.get(key), after.get(key)) for key in {*found, *before})
             unchanged, finished = unchanged + (found == before), finished + (found == after)
-            if found != after and kills % 4 == 2:
+            if found != after and kills % 4 == 1:
                 assert finish(command, log) == 0 and state(path) == after
         print(f"\n{arguments[0]}: {landed} of {kills} kills in a write; {unchanged} left all old, {finished} all new")
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import duckdb
 import networkx as nx
@@ -9,7 +10,7 @@ from networkx.algorithms.isomorphism import DiGraphMatcher
 
 from graphstore import GraphBuilder, QueryError, Store
 from graphstore.db.patterns import Edge, compile_pattern, parse
-from tests.support import onnx_model, save, weight
+from tests.support import onnx_model, save, sweep_size, weight
 
 OPS = ["Relu", "Tanh", "Add", "Mul", "Identity"]
 
@@ -24,10 +25,10 @@ def random_graph(name, random, size=14):
 
 
 @pytest.fixture(scope="module")
-def zoo(tmp_path_factory):
+def zoo(tmp_path_factory, empty_database):
     import random
 
-    store = Store(tmp_path_factory.mktemp("zoo") / "zoo.duckdb")
+    store = Store(shutil.copy(empty_database, tmp_path_factory.mktemp("zoo") / "zoo.duckdb"))
     for seed in range(4):
         store.add(random_graph(f"g{seed}", random.Random(seed)))
     return store
@@ -73,7 +74,7 @@ def patterns(draw):
     )
 
 
-@settings(max_examples=30)
+@settings(max_examples=sweep_size(12, 30))
 @given(patterns())
 def test_matches_are_the_subgraph_monomorphisms(zoo, pattern):
     with zoo.snapshot():
@@ -170,7 +171,7 @@ def test_a_written_pattern_is_read_back(pattern, space):
     assert parsed.edges == [Edge(a, b, slot) for (a, b), slot in edges.items()]
 
 
-@settings(max_examples=500)
+@settings(max_examples=sweep_size(100, 500))
 @given(
     st.lists(st.sampled_from([*"()()():|,-<>[]*`'\"; é\0", "->", "..", "a", "b", "Conv", "1", "3", "(a)", "(:`x'y`)"]))
 )

@@ -1,6 +1,7 @@
 """Islands, stages and the questions that span the zoo."""
 
 import random
+import shutil
 
 import networkx as nx
 import pytest
@@ -122,11 +123,11 @@ ARGUMENTS = {
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
+def pair(tmp_path_factory, empty_database):
     from graphstore import Store
 
     folder = tmp_path_factory.mktemp("pair")
-    store = Store(folder / "pair.duckdb")
+    store = Store(shutil.copy(empty_database, folder / "pair.duckdb"))
     folding = onnx_model(FOLDING, [weight("q", 4, 4, dtype=3)])
     store.ingest(
         [save(dense(4, 2), folder / "a.onnx"), save(dense(8, 3), folder / "b.onnx"), save(folding, folder / "c.onnx")]

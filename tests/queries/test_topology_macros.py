@@ -1,6 +1,7 @@
 """The topology macros against networkx, on random graphs and on the corpus."""
 
 import random
+import shutil
 
 import networkx as nx
 import pytest
@@ -29,8 +30,8 @@ def random_graph(seed):
 
 
 @pytest.fixture(scope="module")
-def zoo(tmp_path_factory):
-    store = Store(tmp_path_factory.mktemp("zoo") / "zoo.duckdb")
+def zoo(tmp_path_factory, empty_database):
+    store = Store(shutil.copy(empty_database, tmp_path_factory.mktemp("zoo") / "zoo.duckdb"))
     for seed in SEEDS:
         store.add(random_graph(seed))
     return store

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from graphstore import GraphBuilder
 from tests.analysis.test_control_flow import BRANCHES, STEADY, W
 from tests.rewrites.conftest import Variant
-from tests.support import EXAMPLES, Analysed, onnx_model, save, weight
+from tests.support import EXAMPLES, Analysed, onnx_model, save, sweep_size, weight
 
 
 def assert_sound(fused):
@@ -159,7 +159,7 @@ def random_graphs(draw):
     return b.build()
 
 
-@settings(max_examples=200)
+@settings(max_examples=sweep_size(40, 200))
 @given(random_graphs())
 def test_kernels_are_an_acyclic_partition_and_cost_no_more(graph):
     assert_sound(Variant(graph, {}, {"fuse": True}))
