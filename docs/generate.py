@@ -29,7 +29,7 @@ _COMMANDS_INTRO = """\
 - Whatever prints rows takes `--format table|csv|json|markdown`. CSV and JSON hold exact integers.
 - Results go to standard output; progress and warnings go to standard error.
 - The exit status is 0, 1 for a failure, 2 for wrong usage and 130 after Ctrl-C.
-- [Formats](formats.md) explains model names and `--dim`.
+- `graphstore COMMAND --help` has more examples. [Formats](formats.md) explains model names and `--dim`.
 """
 _SQL_INTRO = """\
 # Schema and SQL reference
@@ -72,22 +72,19 @@ def commands_page() -> Iterator[str]:
         yield f"## {name}\n\n`{usage}`\n\n{' '.join(about.split())}\n"
         records = [option.get_help_record(context) for option in command.params if isinstance(option, click.Option)]
         options = {
-            flag: text
+            flag.replace("INTEGER RANGE", "N"): text.removesuffix("  [x>=1]")
             for flag, text in filter(None, records)
             if not flag.startswith(("--db", "--format [table|csv|json|markdown]"))
         }
         yield from _entries(options, described)
-        yield (
-            "```console\n"
-            + "".join(f"{line.strip()}\n" for line in examples.splitlines() if "graphstore" in line)
-            + "```\n"
-        )
+        example = next(line.strip() for line in examples.splitlines() if "graphstore" in line)
+        yield f"```console\n{example}\n```\n"
 
 
 def _entries(entries: dict[str, str], described: set[tuple[str, str]]) -> Iterator[str]:
     """A list of columns or options. One that an earlier section describes is only named."""
     lines = [f"- `{name}`: {text}\n" for name, text in entries.items() if (name, text) not in described]
-    if repeated := [f"`{name}`" for name, text in entries.items() if (name, text) in described]:
+    if repeated := [f"`{name.split()[0].rstrip(',')}`" for name, text in entries.items() if (name, text) in described]:
         lines.append(f"- As above: {', '.join(repeated)}.\n")
     described.update(entries.items())
     yield from ["".join(lines)] if lines else []

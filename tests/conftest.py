@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from graphstore import Store
 from graphstore.cli import cli
 from graphstore.db.connection import Database
+from tests.kept_open import kept_open  # noqa: F401
 from tests.support import SHARED, Analysed, onnx_model, save
 
 settings.register_profile(

@@ -1,6 +1,25 @@
 """Random operators and short chains, run in ONNX Runtime, with every shape compared.
 
 For a long run: python -m tests.ops.differential 50000
+
+The standard, or onnx's inference, and ONNX Runtime 1.32 disagree on these. graphstore follows the runtime:
+- Resize or Upsample of 10 by 0.7: 6, in double precision; in the runtime, 7, in float32.
+- ConvTranspose, SAME, with output_padding: adds the padding; in the runtime, at most input × stride.
+- Conv with a kernel larger than its input: a size of 1 or less; in the runtime, refuses.
+- A pool's last window begins in the padding: kept in older opsets; in the runtime, dropped.
+- Slice backwards to INT_MAX: empty; in the runtime, to the start.
+- Pad reflects more than the axis holds: allowed; in the runtime, refuses.
+- Concat with an empty operand of other sizes: refuses; in the runtime, passes over it.
+- PRelu with a slope larger than its input: refuses; in the runtime, broadcasts.
+- STFT of a rank-2 signal: needs rank 3; in the runtime, takes it as real.
+- Einsum label of size 1 in the first operand: stays 1; in the runtime, broadcasts.
+
+For these it follows the standard:
+- A dilated pool or Conv with SAME: input ÷ stride; in the runtime, too few windows, or refuses.
+- AveragePool, SAME, kernel shorter than its stride: input ÷ stride; in the runtime, may refuse.
+- Resize keeps the aspect ratio, with a negative axis: counts from the end; in the runtime, passes over the axis.
+- Einsum with a capital and no ->: allowed; in the runtime, refuses.
+- GatherND with unequal batch axes: refuses; in the runtime, may run.
 """
 
 import random
