@@ -4,7 +4,7 @@ For a long run: python -m tests.ops.differential 50000
 
 The standard, or onnx's inference, and ONNX Runtime 1.32 disagree on these. graphstore follows the runtime:
 - Resize or Upsample of 10 by 0.7: 6, in double precision; in the runtime, 7, in float32.
-- ConvTranspose, SAME, with output_padding: adds the padding; in the runtime, at most input × stride.
+- ConvTranspose, SAME, with output_padding: adds the padding; in the runtime, at most input times stride.
 - Conv with a kernel larger than its input: a size of 1 or less; in the runtime, refuses.
 - A pool's last window begins in the padding: kept in older opsets; in the runtime, dropped.
 - Slice backwards to INT_MAX: empty; in the runtime, to the start.
