@@ -1,45 +1,27 @@
-"""Short-lived connections to one file.
-
-DuckDB allows either one writer or any number of readers, so each connection is opened late, closed early,
-and waits its turn.
-"""
+"""Short-lived connections to one file, which is created or upgraded as need be. Each opens late and closes early."""
 
 import os
-import random
-import re
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO
 
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import FORMAT_VERSIONS, HOW_TO_BEGIN, files, library
+from graphstore.db.opening import OFFLINE, Opener, first_line, sandbox
 from graphstore.db.ownership import clash_text
 from graphstore.db.sharing import OpenFile, Turns, lasting_read_lock
-from graphstore.db.spelling import literal
 from graphstore.db.statement import interrupts_raised
 from graphstore.errors import DatabaseError
 
 DEFAULT_WAIT_SECONDS = 600.0
 
-_T = TypeVar("_T")
-_QUIET_WAIT_SECONDS = 1.0
-# A writer that waits keeps a marker file fresh, and new readers hold back while it does: readers that overlap would
-# otherwise keep it out for ever. Not for long, since the reader that it waits for may be waiting for them.
-_MARKER_FRESH_SECONDS = 1.0
-_MAX_YIELD_SECONDS = 20.0
-_OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-# Read-only alone would still let SQL write files and attach other databases.
-_SANDBOX = "SET enable_external_access = false; SET lock_configuration = true"
-# DuckDB's default is most of the machine, which a writer would fill with pages it never reads again.
-_WRITER_MEMORY = "2GB"
 # Left to itself, a later DuckDB would write files that the oldest one we support cannot read.
 STORAGE_VERSION = "v2.0.0"
 _WRITE_FAILURES = (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException)
@@ -98,9 +80,9 @@ class Database:
     ) -> None:
         self.path = path
         self._file = os.path.realpath(path)
-        self._marker = Path(f"{self._file}.waiting")
         self._wait_seconds = wait_seconds
         self.notify = notify or (lambda message: None)
+        self._opener = Opener(path, self._file, wait_seconds, self.notify)
         self._turns = _TURNS.setdefault(self._file, Turns())
         self._is_checked = self._has_warned = False
         self._memory_limit = memory_limit
@@ -179,7 +161,7 @@ class Database:
             raise DatabaseError(f"cannot write to {self.path} while a connection of engine() is open. Close that first")
         self.prepare()
         # Closing any descriptor of the file drops DuckDB's lock, so ours is closed last.
-        with self._turns.writing(), self.write_errors(), ExitStack() as last, self._connect(False) as connection:
+        with self._turns.writing(), self.write_errors(), ExitStack() as last, self._opener.connect(False) as connection:
             if (version := self._format_version(connection)) != FORMAT_VERSIONS[-1]:
                 self._upgrade(connection, version, last.enter_context(open(self._file, "rb")))
             with files.log_beside(self._file):
@@ -201,12 +183,12 @@ class Database:
                 yield
         except (*_WRITE_FAILURES, OSError) as error:
             raise DatabaseError(
-                f"cannot write to {self.path}: {_first_line(error)}. What was stored before is intact. "
+                f"cannot write to {self.path}: {first_line(error)}. What was stored before is intact. "
                 "Check the free space and the permissions, then run the command again"
             ) from None
         except duckdb.ConstraintException as error:
             raise DatabaseError(
-                f"a constraint that was added to {self.path} refuses the write: {_first_line(error)}. "
+                f"a constraint that was added to {self.path} refuses the write: {first_line(error)}. "
                 "What was stored before is intact"
             ) from None
 
@@ -247,20 +229,17 @@ class Database:
     @contextmanager
     def _cursors(self) -> Iterator[_Cursors]:
         self._require()
-        self._yield_to_writers()
+        self._opener.yield_to_writers()
         with interrupts_raised(), self._turns.reading(self._open, self._memory_limit) as opened, ExitStack() as closing:
             yield _Cursors(opened, closing)
 
-    def _yield_to_writers(self) -> None:
-        with suppress(OSError):
-            for waited in self._waiting():
-                is_fresh = abs(time.time() - self._marker.stat().st_mtime) < _MARKER_FRESH_SECONDS
-                if not is_fresh or waited >= min(_MAX_YIELD_SECONDS, self._wait_seconds):
-                    return
-
     @contextmanager
     def _open(self) -> Iterator[OpenFile]:
-        with self._connect(read_only=True) as connection, open(self._file, "rb") as file, lasting_read_lock(file):
+        with (
+            self._opener.connect(read_only=True) as connection,
+            open(self._file, "rb") as file,
+            lasting_read_lock(file),
+        ):
             version = self._format_version(connection)
             sandbox(connection, self._memory_limit)
             yield OpenFile(connection, version, file)
@@ -301,7 +280,7 @@ class Database:
                 os.unlink(kept)
                 advice = "If that names something of your own, rename or drop it in a DuckDB client"
             raise DatabaseError(
-                f"{self.path} is in an older format and could not be upgraded ({_first_line(error)}). "
+                f"{self.path} is in an older format and could not be upgraded ({first_line(error)}). "
                 f"It is unchanged. {advice}"
             ) from None
         self.notify(
@@ -312,69 +291,13 @@ class Database:
     def _create(self) -> None:
         from graphstore.db.schema import creation_sql
 
-        config = {**_OFFLINE, "storage_compatibility_version": STORAGE_VERSION}
+        config = {**OFFLINE, "storage_compatibility_version": STORAGE_VERSION}
         with self.drafting() as draft, duckdb.connect(draft, config=config) as connection:
             connection.begin()
             connection.execute(creation_sql())
             library.install(connection)
             connection.commit()
             connection.execute("CHECKPOINT")
-
-    @contextmanager
-    def _connect(self, read_only: bool) -> Iterator[Connection]:
-        # By default a large sort would spill beside the database, where anyone could read it.
-        with files.spill_folder() as spill, self._connect_when_free(read_only, spill) as connection:
-            yield connection
-
-    def _connect_when_free(self, read_only: bool, spill: str) -> Connection:
-        config = {**_OFFLINE, "python_enable_replacements": False, "temp_directory": spill}
-        if not read_only:
-            config["memory_limit"] = _WRITER_MEMORY
-        while True:
-            inode = os.stat(self._file).st_ino
-            try:
-                # The prefix stops DuckDB from opening a CSV or SQLite file as if it were a database.
-                connection = self._when_free(
-                    lambda: duckdb.connect(f"duckdb:{self._file}", read_only, config), is_writer=not read_only
-                )
-            except duckdb.Error as error:
-                raise self._open_failure(error) from None
-            if os.stat(self._file).st_ino == inode:
-                connection.execute("SET enable_progress_bar = false")
-                return connection
-            connection.close()  # `compact` put a new file in its place meanwhile
-
-    def _when_free(self, attempt: Callable[[], _T], is_writer: bool) -> _T:
-        try:
-            for waited in self._waiting():
-                try:
-                    return attempt()
-                except duckdb.IOException as error:
-                    if "Could not set lock" not in str(error) and "already open in" not in str(error):
-                        raise
-                if waited >= self._wait_seconds:
-                    break
-                if is_writer:
-                    with suppress(OSError):
-                        self._marker.touch()
-        finally:
-            if is_writer:
-                with suppress(OSError):
-                    self._marker.unlink()
-        raise DatabaseError(
-            f"{self.path} is still in use by another process after {waited:.0f} s. "
-            "Close any DuckDB client that has it open, and try again"
-        )
-
-    def _waiting(self) -> Iterator[float]:
-        """The seconds waited so far, with a short sleep between one and the next."""
-        started, told = time.monotonic(), False
-        while True:
-            yield (waited := time.monotonic() - started)
-            if waited > _QUIET_WAIT_SECONDS and not told:
-                self.notify(f"{self.path} is busy: waiting for another process to finish with it")
-                told = True
-            time.sleep(random.uniform(0.01, 0.05))
 
     def _format_version(self, connection: Connection) -> str:
         try:
@@ -391,31 +314,6 @@ class Database:
             )
         return version
 
-    def _open_failure(self, error: duckdb.Error) -> DatabaseError:
-        if isinstance(error, duckdb.ConnectionException):
-            return DatabaseError(f"this program has another connection to {self.path}. Close that one first")
-        if "not a valid DuckDB" in str(error) or not os.path.isfile(self._file) or not os.path.getsize(self._file):
-            return DatabaseError(f"{self.path} is not a graphstore database. It is left as it is; choose another --db")
-        if os.path.exists(f"{self._file}.wal") and re.search(r"\bWAL\b|\.wal\b", str(error)):
-            return DatabaseError(
-                f"cannot open {self.path} with its log: {_first_line(error)}. "
-                f"If {self.path}.wal was left by another database, move it away and try again"
-            )
-        return DatabaseError(f"cannot open {self.path}: {_first_line(error)}")
-
-
-def sandbox(connection: Connection, memory_limit: str | None) -> None:
-    if memory_limit is not None:
-        try:
-            connection.execute(f"SET memory_limit = {literal(memory_limit)}")
-        except duckdb.Error as error:
-            raise DatabaseError(f"cannot work within {memory_limit!r} of memory: {_first_line(error)}") from None
-    connection.execute(_SANDBOX)
-
 
 def _revisions_after(version: str) -> Sequence[str]:
     return FORMAT_VERSIONS[FORMAT_VERSIONS.index(version) + 1 :]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")

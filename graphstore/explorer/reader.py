@@ -14,7 +14,8 @@ import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from graphstore.db import catalog, library
-from graphstore.db.connection import Database, sandbox
+from graphstore.db.connection import Database
+from graphstore.db.opening import sandbox
 from graphstore.db.schema import creation_sql
 from graphstore.db.statement import Limits, memory_text
 from graphstore.errors import GraphstoreError
