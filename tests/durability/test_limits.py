@@ -19,10 +19,13 @@ def zip_bomb(path):
         archive.writestr("m/models/model.json", b" " * (limits.MAX_UNZIPPED_BYTES + 1))
 
 
-def long_json(path):
-    with open(path, "wb") as file:
-        file.write(b'{"model_type": "llama"')
-        file.truncate(8 * limits.MAX_JSON_BYTES)
+def two_gibibytes(start):
+    def write(path):
+        with open(path, "wb") as file:
+            file.write(start)
+            file.truncate(2**31)
+
+    return write
 
 
 def own_json(path, shape):
@@ -37,7 +40,9 @@ def gguf(counts, rest=b""):
 MANY_NODES = '{"graphstore_graph": 1, "nodes": [%s {}]}'
 CASES = {
     "unzipped": (zip_bomb, "once unzipped"),
-    "json size": (long_json, "bytes of JSON"),
+    "json size": (two_gibibytes(b'{"model_type": "llama"'), "bytes of JSON"),
+    "openvino": (two_gibibytes(b'<net name="a" version="11">'), "bytes of XML"),
+    "stablehlo": (two_gibibytes(b"module @a {\n"), "characters of StableHLO"),
     "json depth": (lambda path: path.write_text('{"model_type": "llama", "a": ' + "[" * 10**5), "nested too deeply"),
     "layers": (lambda path: path.write_text('{"model_type": "gpt2", "n_layer": 1000000000}'), "too many layers"),
     "rank": (lambda path: own_json(path, [1] * (limits.MAX_RANK + 1)), "too many axes"),

@@ -12,7 +12,8 @@ from graphstore.limits import MAX_NESTING, MAX_OPERATION_RESULTS, MAX_STABLEHLO_
 
 _CHUNK_BYTES = 2**22
 # More digits than any list of sizes has. They are replaced by a mark.
-_LONG_DIGITS, ELIDED = re.compile(r"(?<![0-9A-F])[0-9A-F]{16385,}+"), "~"
+_LONG_DIGITS, ELIDED = b"0" * 16385, "~"
+_DIGITS_AS_ZEROS = bytes(ord("0" if chr(byte) in "0123456789ABCDEF" else " ") for byte in range(256))
 _STRING = re.compile(r'"((?:[^"\\\n]|\\.)*+)"?')
 _VALUE = re.compile(r"%[\w$.-]++(?:#\d{1,9})?")
 _STATEMENT = re.compile(r'(?:(%[^=]*+)= *+)?(?:"(\d+)"|([\w.$]++))(.*)')
@@ -115,13 +116,22 @@ def _type(match: re.Match[str] | None) -> Type:
     return Type(dtype, None if sizes == ["*"] else tuple(None if size == "?" else int(size) for size in sizes))
 
 
+def _without_long_digits(chunk: bytes) -> bytes:
+    """A regular expression would do, but takes many times as long over a file of gigabytes."""
+    zeros, kept, end = chunk.translate(_DIGITS_AS_ZEROS) + b" ", [], 0
+    while (start := zeros.find(_LONG_DIGITS, end)) >= 0:
+        kept.append(chunk[end:start])
+        end = zeros.index(b" ", start)
+    return ELIDED.encode().join([*kept, chunk[end:]])
+
+
 def _text_of(stream: BinaryIO) -> str:
     decoder, parts, length = codecs.getincrementaldecoder("utf-8-sig")("replace"), [], 0
     if stream.read(4) == b"ML\xefR":
         raise ModelError("MLIR bytecode. Save the text that the export's mlir_module() gives, and ingest that")
     stream.seek(0)
     while chunk := stream.read(_CHUNK_BYTES):
-        parts.append(_LONG_DIGITS.sub(ELIDED, decoder.decode(chunk)))
+        parts.append(decoder.decode(_without_long_digits(chunk)))
         check_limit(
             length := length + len(parts[-1]), MAX_STABLEHLO_CHARACTERS, "characters of StableHLO, weights apart"
         )
