@@ -52,4 +52,4 @@ def watched_page(browser, home, width=WIDE):
     page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(home) or problems.append(sent.url))
     yield page
     page.close()
-    assert problems == []
+    assert not problems, problems

@@ -75,21 +75,28 @@ class _Kept:
 
 
 class Cancellation(threading.Event):
-    """Set when nobody waits for the answer any more. It also reads as set while a long request keeps a writer out."""
+    """Set when nobody waits for the answer any more.
 
-    def __init__(self, source: Source) -> None:
+    For a request that `gives_way`, it also reads as set once that has run for a while and keeps a writer out.
+    """
+
+    def __init__(self, source: Source, gives_way: bool) -> None:
         super().__init__()
-        self._source = source
+        self._source, self._gives_way = source, gives_way
         self.restart()
 
     def restart(self) -> None:
-        self._began, self.has_given_way = time.monotonic(), False
+        self._began: float | None = None
+        self.has_given_way = False
 
     def is_abandoned(self) -> bool:
         return super().is_set()
 
     def is_set(self) -> bool:
-        if time.monotonic() - self._began > _PATIENCE_SECONDS and self._source.is_awaited():
+        # The first query asks first, so the wait for the file does not count.
+        if self._began is None:
+            self._began = time.monotonic()
+        if self._gives_way and time.monotonic() - self._began > _PATIENCE_SECONDS and self._source.is_awaited():
             self.has_given_way = True
         return self.has_given_way or self.is_abandoned()
 

@@ -56,6 +56,8 @@ _ANSWERS: dict[str, _Work] = {
     "deployable": deploy.choices,
     "layouts": deploy.layouts,
 }
+# These run the user's SQL, which may take any time.
+_OPEN_ENDED = (console.rows, console.csv)
 
 
 class _OwnerOnly:
@@ -93,7 +95,7 @@ class _OwnerOnly:
 
 
 def _giving_way(work: _Work, source: Source, cancelled: Cancellation, state: State) -> Record | str:
-    """A reader keeps writers out, and a waiting writer all new readers. So a long request stops, and starts again."""
+    """A reader keeps writers out, and a waiting writer all new readers. So a long query stops, and starts again."""
     for _ in range(_MAX_ATTEMPTS):
         cancelled.restart()
         try:
@@ -115,7 +117,7 @@ def _application(source: Source, running: set[Cancellation], token: str) -> Star
         except ClientDisconnect:
             return Response()
         # With the body read, the only message left is that the browser has stopped waiting.
-        cancelled, leaving = Cancellation(source), asyncio.ensure_future(request.receive())
+        cancelled, leaving = Cancellation(source, work in _OPEN_ENDED), asyncio.ensure_future(request.receive())
         leaving.add_done_callback(lambda _: cancelled.set())
         running.add(cancelled)
         try:

@@ -44,7 +44,7 @@ def address(explored):
 
 @pytest.fixture
 def changing(explored, tmp_path):
-    """A copy that a test may write to, and its address."""
+    """A copy that a test may write to, and its address. Ask for it before `page`, so that it outlasts that."""
     store = Store(shutil.copy(explored.path, tmp_path / "changing.duckdb"))
     with _serving(store.path) as served:
         yield store, served

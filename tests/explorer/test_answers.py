@@ -99,3 +99,5 @@ def test_a_resized_model_is_predicted_too(address):
     ]
     small, large = (float(rows[0][2]["value"].replace(",", "")) for rows in times)
     assert large > 10 * small
+    (block,) = ask(address, "panel", model="stack", panel="calibration", dim="batch=2")["blocks"]
+    assert block["note"].startswith("This model: ~")

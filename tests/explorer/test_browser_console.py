@@ -65,7 +65,7 @@ def test_a_chart_says_what_it_lacks_and_keeps_its_axes(page, address):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE
 
 
-def test_a_draft_outlasts_a_reload_and_old_rows_are_marked(page, changing):
+def test_a_draft_outlasts_a_reload_and_old_rows_are_marked(changing, page):
     store, address = changing
     page.goto(f"{address}#/console")
     run(page, "SELECT count(*) FROM models")

@@ -14,6 +14,13 @@ def fact(page, label):
     return page.locator(f"dt:text-is('{label}') + dd")
 
 
+def type_size(page, name, size):
+    """Key by key, since Firefox sees no change in a field that is filled at once."""
+    field = page.get_by_label(name, exact=True)
+    field.select_text()
+    field.press_sequentially(size)
+
+
 def test_reading_a_model(page, address, explored):
     page.goto(f"{address}#/model?model=stack")
     expect(page.locator(".frame.repeat")).to_contain_text("1 of 6")
@@ -49,7 +56,7 @@ def test_reading_a_model(page, address, explored):
     expect(layer).not_to_have_attribute("transform", before)
 
     flops = 6 * LAYER_FLOPS + 2 * models.WIDTH * 4
-    page.get_by_label("batch", exact=True).fill("1000")
+    type_size(page, "batch", "1000")
     page.keyboard.press("Enter")
     expect(fact(page, "FLOPs")).to_have_attribute("title", f"{1000 * flops:,}")
     page.reload()
@@ -78,7 +85,7 @@ def test_kernels_unknowns_and_odd_names_on_a_phone(page, address):
     page.goto(f"{address}#/model?model=open")
     press(page, "Relu, ")
     expect(page.locator(".panel.chosen")).to_contain_text("--dim frames=SIZE")
-    page.get_by_label("frames").fill("5")
+    type_size(page, "frames", "5")
     page.keyboard.press("Enter")
     expect(fact(page, "FLOPs")).to_have_text("15")
     page.goto(address)
@@ -111,7 +118,7 @@ def test_the_first_picture_can_be_read_and_dragged(page, address, width):
     assert "node=" not in page.url and "open=" not in page.url
 
 
-def test_sizes_are_typed_in_turn_and_the_peak_is_clicked(page, changing):
+def test_sizes_are_typed_in_turn_and_the_peak_is_clicked(changing, page):
     store, address = changing
     builder = GraphBuilder("image")
     x = builder.input("x", ["height", "width"])
@@ -121,7 +128,7 @@ def test_sizes_are_typed_in_turn_and_the_peak_is_clicked(page, changing):
             x = builder.op("ReduceSum", builder.op("Concat", x, x, x, axis=0, name="widest"), name="after")
     store.add(builder.build(), dims={"height": 224, "width": 224})
     page.goto(f"{address}#/model?model=image")
-    page.get_by_label("height", exact=True).fill("300")
+    type_size(page, "height", "300")
     page.keyboard.press("Tab")
     expect(page.get_by_text("Not stored")).to_be_visible()
     page.keyboard.type("300")

@@ -14,7 +14,8 @@ FILTERS = {
     "weights>12KiB": (["deeper", "huge", "stack", "stack@fused"], ""),
     "weights < 12.25 KiB": ([models.HOSTILE, "open"], ""),
     "weight_bytes=12544 is:variant": (["stack@fused"], ""),
-    f"macs>={models.HUGE**3}": (["huge"], "unknown: 1 model"),
+    f"macs>={models.HUGE**3}": (["huge"], ""),
+    "flops>1G": (["huge"], "unknown: 1 model"),
     f"macs>{models.HUGE**3} huge": ([], ""),
     "params>1B": (["huge"], ""),
     "batch>1 tag:STACKS": (["deeper"], ""),
@@ -76,12 +77,12 @@ def test_a_variants_diff_shows_its_recipe_and_sorts(page, address):
     expect(totals).to_contain_text("stack@fused is stack with --fuse")
     expect(page.get_by_label("Changes by op")).to_contain_text("Relu")
     for _ in ("descending", "ascending"):
-        totals.get_by_role("button", name="stack", exact=True).click()
+        totals.locator("th button").nth(1).click()
     # Twelve products and the head.
     expect(totals.locator("tbody tr").first.locator("td")).to_contain_text(["layer depth", "13"])
 
 
-def test_what_is_removed_lets_go_and_the_scroll_stays(page, changing):
+def test_what_is_removed_lets_go_and_the_scroll_stays(changing, page):
     store, address = changing
     page.set_viewport_size({"width": PHONE, "height": 800})
     page.goto(f"{address}#/models?pick=stack&pick=huge&pick=deeper")
@@ -116,7 +117,7 @@ def test_measurements_predictions_and_the_front(page, measured):
 
 
 @pytest.mark.parametrize("view", ["models", "compare?model=model_0&model=deeper"])
-def test_paper_has_every_row_and_column(page, changing, view):
+def test_paper_has_every_row_and_column(changing, page, view):
     store, address = changing
     store.add(models.stack("model_0", layers=20), dims={"batch": 1}, tags="a-rather-long-tag")
     for size in range(1, 16 if view == "models" else 0):

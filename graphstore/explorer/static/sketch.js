@@ -30,6 +30,7 @@ function scaleOf({ type, title, range }, colors) {
   const callback = (value) => compact.format(value).replace("B", "G");
   return {
     type: isLog ? "logarithmic" : "linear",
+    bounds: isLog ? "ticks" : "data",
     min,
     max,
     title: { display: true, text: title.text, color: colors.soft, padding: 0 },
