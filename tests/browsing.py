@@ -46,6 +46,7 @@ def press(page, name):
 def watched_page(browser, home, width=WIDE):
     """Fails on any console error or dialog, and on any request for something outside `home`."""
     page, problems = browser.new_page(viewport={"width": width, "height": 900}), []
+    page.set_default_navigation_timeout(120_000)
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))

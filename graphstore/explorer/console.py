@@ -3,8 +3,6 @@
 import io
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from itertools import groupby, islice
 from numbers import Number
@@ -17,7 +15,7 @@ from graphstore.db.catalog import EVERY_MODEL
 from graphstore.db.definitions import public_definitions, signature
 from graphstore.db.library import describe_schema
 from graphstore.db.spelling import sql_text
-from graphstore.db.statement import RowStream, query_errors
+from graphstore.db.statement import query_errors
 from graphstore.errors import QueryError
 from graphstore.explorer.highlights import nodes_in
 from graphstore.explorer.reader import Reader
@@ -68,21 +66,12 @@ def _require_query(sql: str) -> None:
         )
 
 
-@contextmanager
-def _streamed(store: Reader, sql: str, max_rows: int | None = None) -> Iterator[RowStream]:
-    try:
-        with store.stream(sql, max_rows=max_rows) as result:
-            yield result
-    except OverflowError:
-        raise QueryError("a date or an interval is too large to show. Cast it to text with ::VARCHAR") from None
-
-
 def rows(file: Reader, state: State) -> Record:
     most = min(_MAX_SHOWN_ROWS, file.source.max_rows)
     with file.snapshot():
         store, sql, variables = _prepared(file, state)
         version, began = file.source.version(), time.perf_counter()
-        with _streamed(store, sql) as result:
+        with store.stream(sql) as result:
             columns, found = result.columns, list(islice(result.rows, most + 1))
         seconds, shown = time.perf_counter() - began, found[:most]
         nodes = nodes_in(store, sql, columns, variables, shown)
@@ -114,7 +103,7 @@ def csv(file: Reader, state: State) -> str:
         if state.text("version") not in ("", file.source.version()):
             raise QueryError(_CHANGED)
         store, sql, _ = _prepared(file, state)
-        with _streamed(store, sql, file.source.max_rows) as result:
+        with store.stream(sql, max_rows=file.source.max_rows) as result:
             write_rows(out := io.StringIO(), result.columns, result.rows, "csv")
     return out.getvalue()
 

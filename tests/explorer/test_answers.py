@@ -40,8 +40,7 @@ def test_the_costliest_nodes_end_with_the_rest(explored):
 
 def test_the_costliest_nodes_say_what_has_no_time(changing):
     store, address = changing
-    rates = {"peak_flops_per_second": {"int8": 1e12}, "vector_flops_per_second": {"float32": 1e9}}
-    store.set_device("integers", memory_bytes_per_second=1e9, **rates)
+    store.set_device("integers", peak_flops_per_second={"int8": 1e12}, memory_bytes_per_second=1e9)
     (block,) = ask(address, "panel", model="stack", panel="costliest", color="roofline", device="integers")["blocks"]
     assert "13 nodes of unknown roofline time (MatMul)" in block["warning"]
     assert not any(row[-1].get("text") for row in block["table"]["rows"])

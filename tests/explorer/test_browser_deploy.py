@@ -30,7 +30,7 @@ def test_layouts_are_found_and_their_commands_run(page, serving, store, run, tmp
         page.get_by_role("textbox", name="l40s").fill("1.5")
         press(page, "Find layouts")
         press(page, "Stop")
-        expect(page.get_by_text("Stopped.")).to_be_visible()
+        expect(page.get_by_text("Stopped.", exact=True)).to_be_visible()
         while multiprocessing.active_children():
             time.sleep(0.05)
         press(page, "Find layouts")

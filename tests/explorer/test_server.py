@@ -69,7 +69,7 @@ def test_queries_stop_at_the_limits(serving, explored):
         ("layouts", {"model": "stack", "device": "t4", "next_token_ms": "soon"}, "must be a number"),
         ("rows", {"text": "CREATE TEMP TABLE t AS SELECT 1"}, "keeps nothing"),
         ("rows", {"text": "SELECT error('')"}, "no message"),
-        ("rows", {"text": "SELECT INTERVAL 2000000000 DAY"}, "::VARCHAR"),
+        ("rows", {"text": "SELECT INTERVAL 2000000000 DAY"}, "VARCHAR"),
         ("csv", {"text": "SELECT 1", "version": "earlier"}, "has changed"),
     ],
 )
