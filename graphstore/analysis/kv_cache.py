@@ -32,6 +32,8 @@ def _find(structure: Structure, ranks: dict[int, int], is_folded: list[bool]) ->
     declared = {
         t for t in (*graph.inputs, *outputs, *structure.once(_buffers)) if graph.tensors[t].declared_role == "cache"
     }
+    # A trace that could not follow the model's cache stores a buffer of no known size in its place.
+    declared.update(t for t in structure.once(_buffers) if graph.tensors[t].declared_shape == (None,) * _PER_HEAD_RANK)
     if declared or len(ranks) < 2:
         presents = declared & outputs
         return declared, presents or declared

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from graphstore.ir.graph import NO_ATTRIBUTES, Attributes, attributes_of
+from graphstore.ir.spec import UNKNOWN
 from graphstore.ops.axes import factors_in, pointwise
 from graphstore.ops.registry import MALFORMED, RULES, Axes, MismatchError, Op, UnknownError, traits_of
 
@@ -28,8 +29,10 @@ def axes_of(op: Op) -> Axes | None:
 def summed_axes(op: Op, slot: int) -> list[int]:
     """The axes of an operand that a contraction sums over."""
     axes = axes_of(op)
-    if axes is None or slot >= len(axes.inputs):
+    if axes is None or slot >= len(axes.inputs) or not op.has_input(slot):
         return []
+    if len(axes.inputs[slot] or ()) > len((op.inputs[slot] or UNKNOWN).shape or ()):
+        return []  # a node that cannot run
     summed = set(axes.summed) if axes.depths is None else {axes.depths.get(slot)}
     return [axis for axis, name in enumerate(axes.inputs[slot] or ()) if summed.intersection(factors_in(name))]
 

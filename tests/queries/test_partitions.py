@@ -117,6 +117,7 @@ PER_MODEL = {
     if definition.kind == "MACRO TABLE" and list(definition.arguments)[:1] == ["model"]
 }
 ARGUMENTS = {
+    "predicted_kernels": "'rtx-4090', 'torch'",
     "find_nodes": "'relu'", "match_chains": "['MatMul', 'Relu']", "islands": "['MatMul']", "roofline": "'t4'",
     "pipeline_stages": "2", "ancestors": "2", "descendants": "1", "nodes_between": "0, 3", "shortest_path": "0, 3",
 }  # fmt: skip
