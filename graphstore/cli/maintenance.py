@@ -9,6 +9,7 @@ from graphstore.cli import options
 from graphstore.cli.options import open_store, say
 from graphstore.cli.progress import finish_batch, run_batch
 from graphstore.errors import DatabaseError
+from graphstore.pipeline.outcomes import Outcome
 from graphstore.report.format import bytes_text
 from graphstore.report.table import READABLE_FORMATS, write_rows
 
@@ -27,7 +28,8 @@ def merge_command(others: tuple[str, ...], replace: bool) -> None:
     Example:
       graphstore merge laptop.duckdb
     """
-    store, outcomes = open_store(), []
+    store = open_store()
+    outcomes: list[Outcome] = []
     for other in others:
         outcomes += run_batch("Merging", partial(store.merge, other, replace=replace), list_each=True)[1]
     finish_batch(outcomes)
