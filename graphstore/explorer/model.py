@@ -38,7 +38,8 @@ def overview(file: Reader, state: State) -> Record:
         store, summary = viewed.store, viewed.summary
         unbound = records(store, f"SELECT unknown_reason FROM unknown_costs({viewed.literal})")
         is_offered = {"measured": viewed.is_profiled(), "predicted": bool(viewed.calibrated)}
-        about = {name: summary[name] for name in ("model", "base_model", "recipe", "tags")} | {
+        about: Record = {name: summary[name] for name in ("model", "base_model", "recipe", "tags")}
+        about |= {
             "facts": {label: cell_json(cell) for label, cell in fact_cells(summary).items()},
             "dims": {dim: str(size) for dim, size in summary["standard_dims"].items()},
             "colors": {color: label for color, label in COLORS.items() if is_offered.get(color, True)},
