@@ -2,7 +2,7 @@
 // model's names cannot become markup.
 import { printable } from "../../report/html/labels.js";
 
-export const { useEffect, useLayoutEffect, useMemo, useRef, useState } = globalThis.preactHooks;
+export const { useLayoutEffect, useMemo, useRef, useState } = globalThis.preactHooks;
 
 const TYPING_MILLISECONDS = 180;
 

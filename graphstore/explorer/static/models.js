@@ -132,10 +132,10 @@ export function ModelsView({ state }) {
   const { total, found, database, undecided, removed } = page.answer ?? {};
   const plot = useAnswer("plot", found ? asking("x", "y", "front") : null);
   const picked = state.getAll("pick");
-  // Not a layout effect, since a change of the URL redraws at once.
-  dom.useEffect(() => {
+  dom.useLayoutEffect(() => {
     const kept = picked.filter((model) => !removed?.includes(model));
-    if (kept.length < picked.length) change({ pick: kept }, { replace: true });
+    // Not within this redraw, since a change of the URL redraws at once.
+    if (kept.length < picked.length) queueMicrotask(() => change({ pick: kept }, { replace: true }));
   }, [removed]);
   const count = database &&
     [found < total && `${found.toLocaleString("en")} of `, counted(total, "model"), ` in ${database}`];
