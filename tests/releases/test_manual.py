@@ -97,7 +97,7 @@ def test_generated_pages_are_current():
 def test_every_page_is_listed_and_every_link_leads_somewhere():
     assert set(re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"])) == PAGES.keys() - {"README.md"}
     for name, page in PAGES.items():
-        for target in re.findall(r"\]\(([\w./-]+)", page):
+        for target in re.findall(r"\]\((?!https:)([\w./-]+)", page):
             assert (ROOT / ("" if name == "README.md" else "docs") / target).exists(), (name, target)
 
 
