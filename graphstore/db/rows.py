@@ -30,6 +30,8 @@ from graphstore.ops.signatures import canonical_attributes
 _DETAILS = ("name", "example_dims", "dim_aliases", "derived_dims", "assumptions", "conditions", "specialised_dims")
 # What the shared columns of a row of `nodes` or `tensors` usually take.
 _SHARED_BYTES = 120
+# What the writer's Arrow objects take for a model of any size. A batch of tiny models is mostly this.
+_MODEL_BYTES = 40_000
 _MODELS = """
 SELECT model_id, format, producer, config, metadata, dims, input_tensor_ids AS inputs, output_tensor_ids AS outputs,
        base_model, recipe, details, node_count, tensor_count
@@ -101,7 +103,8 @@ class ModelRows:
     def size_bytes(self) -> int:
         """About what its rows take once they are unpacked."""
         rows = sum(part.row_count for part in self.tables["nodes"] + self.tables["tensors"])
-        return _SHARED_BYTES * rows + sum(part.size_bytes for parts in self.tables.values() for part in parts)
+        packed = sum(part.size_bytes for parts in self.tables.values() for part in parts)
+        return _MODEL_BYTES + _SHARED_BYTES * rows + packed
 
 
 def rows_of(analysis: Analysis) -> ModelRows:
