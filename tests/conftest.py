@@ -21,7 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 # What no installation can give.
-EXCUSES = ("needs the network", "this processor")
+EXCUSES = ("needs the network", "this processor", "only with Chromium", "only in Chromium")
 
 
 def pytest_runtest_setup(item):
