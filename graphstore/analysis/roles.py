@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
 
 from graphstore.analysis.results import Shapes
 from graphstore.analysis.structure import Structure
@@ -76,7 +75,7 @@ class _Trace:
     def __init__(self, structure: Structure) -> None:
         graph, topology = structure.graph, structure.topology
         self.is_constant, self.is_folded = [False] * len(graph.nodes), [False] * len(graph.nodes)
-        self.constants, self._reads = set(structure.stored), topology.reads
+        self.constants = set(structure.stored)
         # For each such tensor: the (node, slot) that use it, in order, and the nodes that only carry it.
         self.uses: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self.carriers: dict[int, list[int]] = defaultdict(list)
@@ -92,17 +91,6 @@ class _Trace:
             asking.update(t for t, carriers in self.carriers.items() if not varying.isdisjoint(carriers))
             self.settled = [t for t in structure.stored if t not in asking]
             self.unsettled = [t for t in structure.stored if t in asking] + fills
-
-    def readers(self, tensor_id: int) -> list[int]:
-        return self._readers.get(tensor_id, [])
-
-    @cached_property
-    def _readers(self) -> dict[int, list[int]]:
-        found = defaultdict(list)
-        for node_id, reads in enumerate(self._reads):
-            for tensor_id in reads:
-                found[tensor_id].append(node_id)
-        return found
 
     def _follow(self, structure: Structure) -> list[int]:
         """Returns the tensors that are filled from a stored shape."""
@@ -140,6 +128,7 @@ class _Trace:
 
 class _Classifier:
     def __init__(self, structure: Structure, trace: _Trace, shapes: Shapes, result: Roles) -> None:
+        self.structure = structure
         self.graph, self.topology, self.rules = structure.graph, structure.topology, structure.rules
         self.trace, self.carriers, self.shapes, self.result = trace, trace.carriers, shapes, result
 
@@ -177,10 +166,10 @@ class _Classifier:
         for place, reached_id in enumerate(reached):
             if place > _MAX_STEPS:
                 return False
-            for reader in self.trace.readers(reached_id):
+            for reader in self.structure.readers[reached_id]:
                 if (op := self.rules[reader].op) in _WAVES:
                     ends.add(op)
-                elif not self.rules[reader].traits.reads_only_shape:
+                else:
                     reached += [t for t in self.graph.nodes[reader].outputs if t is not None and t not in reached]
         return ends == _WAVES
 
