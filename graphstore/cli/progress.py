@@ -3,9 +3,8 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 import click
@@ -96,14 +95,17 @@ def _sizes(outcome: Outcome) -> str:
     return dims_text(outcome.dims) + defaults
 
 
-def finish_batch(outcomes: Spool[Outcome] | list[Outcome]) -> None:
+def finish_batch(outcomes: Iterable[Outcome]) -> None:
     """Warns of unknown costs, counts the outcomes, and exits with status 1 if any failed."""
-    partial = Spool(o for o in outcomes if o.reason and o.status not in ("failed", "passed over"))
-    for outcome in islice(partial, _MAX_WARNINGS):
-        say(f"Warning: {outcome.model} has unknown costs: {outcome.reason}")
-    if len(partial) > _MAX_WARNINGS:
-        say(f"Warning: {len(partial) - _MAX_WARNINGS} more models have unknown costs; `graphstore show` says why")
-    counts = Counter(outcome.status for outcome in outcomes)
+    counts, partial = Counter[str](), 0
+    for outcome in outcomes:
+        counts[outcome.status] += 1
+        if outcome.reason and outcome.status not in ("failed", "passed over"):
+            partial += 1
+            if partial <= _MAX_WARNINGS:
+                say(f"Warning: {outcome.model} has unknown costs: {outcome.reason}")
+    if partial > _MAX_WARNINGS:
+        say(f"Warning: {partial - _MAX_WARNINGS} more models have unknown costs; `graphstore show` says why")
     say(", ".join(f"{count} {status}" for status, count in sorted(counts.items())) or "nothing to do")
     if counts["failed"]:
         click.get_current_context().exit(1)
