@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from graphstore.analysis.kernels import Dataflow, is_fused, number_kernels
 from graphstore.analysis.results import Analysis
-from graphstore.ir.graph import Graph
+from graphstore.ir.graph import Graph, changed
 
 # After the operator itself: a bias, a folded normalisation, a residual add and an activation.
 _MAX_EPILOGUE_NODES = 4
@@ -27,7 +27,7 @@ def with_integer_kernels(analysis: Analysis) -> Graph | None:
     for quantizer in filter(steps.__contains__, quantizers):
         steps |= dict.fromkeys(_group_before(analysis, flow, quantizer), steps[quantizer])
     kernels = number_kernels(structure, steps)
-    return replace(graph, nodes=[replace(node, kernel=kernel) for node, kernel in zip(graph.nodes, kernels)])
+    return replace(graph, nodes=[changed(node, kernel=kernel) for node, kernel in zip(graph.nodes, kernels)])
 
 
 def _group_before(analysis: Analysis, flow: Dataflow, quantizer: int) -> list[int]:

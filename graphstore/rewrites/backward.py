@@ -6,7 +6,7 @@ from functools import cached_property
 
 from graphstore.analysis.blocks import find_blocks
 from graphstore.errors import ModelError, NotApplicableError
-from graphstore.ir.graph import TRAINED, Graph, Node
+from graphstore.ir.graph import TRAINED, Graph, Node, changed
 from graphstore.ir.spec import UNKNOWN, Spec
 from graphstore.ops.aliases import IN_PLACE_FORMS, VIEWS
 from graphstore.ops.collectives import ALL_GATHER, RECEIVE, SEND
@@ -246,12 +246,12 @@ class _Backward:
         draft, node = self.draft, self.draft.nodes[node_id]
         for tensor_id in draft.results(node_id):
             copies[tensor_id] = len(draft.tensors)
-            draft.tensors.append(replace(draft.tensors[tensor_id], name=f"{draft.tensors[tensor_id].name}.again"))
+            draft.tensors.append(changed(draft.tensors[tensor_id], name=f"{draft.tensors[tensor_id].name}.again"))
             draft.specs.append(draft.specs[tensor_id])
         inputs, outputs = (
             tuple(t if t is None else copies.get(t, t) for t in side) for side in (node.inputs, node.outputs)
         )
-        draft.append(replace(node, name=f"{node.name}.again", inputs=inputs, outputs=outputs, phase="backward"))
+        draft.append(changed(node, name=f"{node.name}.again", inputs=inputs, outputs=outputs, phase="backward"))
 
     def at_hand(self, tensor_id: int, reader: int) -> int:
         """The tensor as the backward pass of `reader` has it: saved, or computed again."""

@@ -11,7 +11,7 @@ from graphstore.analysis.memory import live_bytes
 from graphstore.analysis.results import Analysis, Sizes
 from graphstore.errors import NotApplicableError
 from graphstore.ir.dims import size_of, symbols_in
-from graphstore.ir.graph import Condition, Graph
+from graphstore.ir.graph import Condition, Graph, changed
 from graphstore.metrics import exact_sum
 from graphstore.rewrites.draft import Draft
 from graphstore.rewrites.recipe import Recipe, Step
@@ -94,7 +94,7 @@ class Deriver:
         nodes = [
             node
             if (node.execution_time_us, node.device, node.exec_order, node.kernel) == (None,) * 4
-            else replace(node, execution_time_us=None, device=None, exec_order=None, kernel=None)
+            else changed(node, execution_time_us=None, device=None, exec_order=None, kernel=None)
             for node in base.nodes
         ]
         self._base, self._at_sizes = replace(base, nodes=nodes), at_sizes

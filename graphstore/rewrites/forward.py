@@ -1,10 +1,9 @@
 """Turns a model into the forward pass of a training step: with no cache, with dropout, adapters and a loss."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from graphstore.errors import NotApplicableError
-from graphstore.ir.graph import TRAINED, Graph
+from graphstore.ir.graph import TRAINED, Graph, changed
 from graphstore.ir.spec import Shape, spec_of
 from graphstore.ops.aliases import ADAPTER_PRODUCT_NODE
 from graphstore.ops.losses import CHUNKED_CROSS_ENTROPY, CROSS_ENTROPY
@@ -26,7 +25,7 @@ def training_mode(draft: Draft, loss: str) -> Graph:
     _drop_cache(draft)
     for node_id in draft.analysis.structure.nodes_that(lambda rule: rule.op == "Dropout"):
         if _drops_in_training(draft, node_id):
-            draft.nodes[node_id] = replace(draft.nodes[node_id], costed_as=DROPOUT_NODE)
+            draft.nodes[node_id] = changed(draft.nodes[node_id], costed_as=DROPOUT_NODE)
     own_losses = [t for t in draft.outputs if is_float(draft.specs[t]) and draft.specs[t].shape == ()]
     if own_losses:
         draft.outputs = own_losses
@@ -38,13 +37,13 @@ def training_mode(draft: Draft, loss: str) -> Graph:
 def _drop_cache(draft: Draft) -> None:
     for tensor_id in draft.cache.intersection(draft.outputs):
         draft.outputs.remove(tensor_id)
-        draft.tensors[tensor_id] = replace(draft.tensors[tensor_id], declared_role=None)
+        draft.tensors[tensor_id] = changed(draft.tensors[tensor_id], declared_role=None)
         producer = draft.producer(tensor_id)
         if producer is not None and not draft.uses[tensor_id] and draft.results(producer)[0] != tensor_id:
             outputs = tuple(None if t == tensor_id else t for t in draft.nodes[producer].outputs)
-            draft.nodes[producer] = replace(draft.nodes[producer], outputs=outputs)
+            draft.nodes[producer] = changed(draft.nodes[producer], outputs=outputs)
     for tensor_id in draft.cache.intersection(draft.inputs):
-        draft.tensors[tensor_id] = replace(draft.tensors[tensor_id], declared_role="cache")
+        draft.tensors[tensor_id] = changed(draft.tensors[tensor_id], declared_role="cache")
 
 
 def _drops_in_training(draft: Draft, node_id: int) -> bool:
@@ -172,7 +171,7 @@ class _Adapter:
         draft, node, result = self.draft, self.draft.nodes[self.node_id], self.result
         data, frozen, shape = draft.topology.reads[self.node_id][0], draft.add_like(result, "base"), draft.shape(result)
         *rows, depth = draft.shape(data)
-        draft.nodes[self.node_id] = replace(node, outputs=(frozen, *node.outputs[1:]))
+        draft.nodes[self.node_id] = changed(node, outputs=(frozen, *node.outputs[1:]))
         if self.dtype != draft.dtype(data):
             data = self.add("Cast", [data], "lora_input", draft.shape(data))
         thin = self.add("Gemm", [data, self.matrix("lora_A", (rank, depth))], "lora_A", (*rows, rank), transB=1)

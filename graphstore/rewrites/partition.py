@@ -1,11 +1,10 @@
 """Carries out a sharding: gives each tensor the shape that one rank holds, and adds the collectives between."""
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from graphstore.analysis.blocks import weight_dependent
-from graphstore.ir.graph import Body
+from graphstore.ir.graph import Body, changed
 from graphstore.ir.spec import Shape
 from graphstore.ops.collectives import ALL_GATHER, ALL_REDUCE, OWN_PART, REDUCE_SCATTER, REPLICATE
 from graphstore.ops.signatures import axes_of, canonical_attributes
@@ -136,7 +135,7 @@ class _Partitioner:
                 name: Body(body.inputs, tuple(new if t == old else t for t in body.outputs))
                 for name, body in (node.bodies or {}).items()
             }
-            self.draft.nodes[owner] = replace(node, bodies=bodies)
+            self.draft.nodes[owner] = changed(node, bodies=bodies)
 
     def exchange(self, operator: str, origin: int, source: int, split: Split | None, **attributes: Any) -> int:
         """Adds a node that turns one form of `origin` into another."""
@@ -149,7 +148,7 @@ class _Partitioner:
         # These two keep their operand's shape, which in a loop may differ from trip to trip.
         draft.insert(
             START if producer is None else producer,
-            replace(node, opset=1) if operator in (ALL_REDUCE, REPLICATE) else node,
+            changed(node, opset=1) if operator in (ALL_REDUCE, REPLICATE) else node,
         )
         return result
 
@@ -209,4 +208,4 @@ class _Partitioner:
         bounds_of = {"starts": start, "ends": start + length, "axes": axis}
         operands = [draft.add_sizes(f"{node.name}.{name}", [value]) for name, value in bounds_of.items()]
         draft.annotate(node_id, dict.fromkeys(bounds_of))
-        draft.nodes[node_id] = replace(draft.nodes[node_id], inputs=(node.inputs[0], *operands))
+        draft.nodes[node_id] = changed(draft.nodes[node_id], inputs=(node.inputs[0], *operands))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphstore.ir.dtypes import is_worth_keeping
-from graphstore.ir.graph import Graph
+from graphstore.ir.graph import Graph, changed
 from graphstore.rewrites.draft import Draft
 
 
@@ -43,7 +43,7 @@ def fold_sizes(draft: Draft) -> Graph:
                 draft.store(tensor_id)
             has_changed = True
         elif rule.traits.is_fill:  # or it would be taken for a weight, now that its shape is stored
-            draft.tensors[results[0]] = replace(draft.tensors[results[0]], declared_role="constant")
+            draft.tensors[results[0]] = changed(draft.tensors[results[0]], declared_role="constant")
     return draft.finish(prune=True) if has_changed else draft.analysis.graph
 
 

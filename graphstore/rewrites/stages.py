@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from graphstore.analysis.blocks import find_blocks, weight_dependent
 from graphstore.analysis.results import Analysis
 from graphstore.errors import NotApplicableError
-from graphstore.ir.graph import Graph
+from graphstore.ir.graph import Graph, changed
 from graphstore.ops.collectives import RECEIVE, SEND
 from graphstore.rewrites.draft import START, Draft, renumbered
 
@@ -128,7 +128,7 @@ def _remove_results(draft: Draft, tensor_ids: set[int], keeps_unread: bool = Tru
     draft.outputs = [t for t in draft.outputs if t not in tensor_ids]
     for tensor_id in () if keeps_unread else draft.analysis.structure.stored:
         if not draft.analysis.structure.read_counts[tensor_id] and draft.producer(tensor_id) is None:
-            draft.tensors[tensor_id] = replace(draft.tensors[tensor_id], is_stored=False)
+            draft.tensors[tensor_id] = changed(draft.tensors[tensor_id], is_stored=False)
 
 
 def _without_unread_caches(graph: Graph) -> Graph:

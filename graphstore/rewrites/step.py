@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from graphstore.analysis.blocks import find_blocks
 from graphstore.analysis.cost import trained_weights
 from graphstore.errors import NotApplicableError
-from graphstore.ir.graph import Body, Graph, Node, Phase
+from graphstore.ir.graph import Body, Graph, Node, Phase, changed
 from graphstore.ir.spec import Shape, Spec, spec_of, with_bytes
 from graphstore.metrics import exact_sum
 from graphstore.ops.aliases import IN_PLACE_FORMS
@@ -200,7 +200,7 @@ class _Step:
         node = self.node(
             user, UPDATE_NODE, [weight, gradient, *states], [updated], "update", _NAMES[optimizer], optimizer=optimizer
         )
-        self.closing.append(replace(node, parent=None, branch=None))
+        self.closing.append(changed(node, parent=None, branch=None))
         return updated
 
     def note_bytes(self) -> None:
@@ -255,7 +255,7 @@ class _Step:
                         {t: draft.add_tensor(draft.tensors[t].name, draft.specs[t]) for t in draft.results(producer)}
                     )
                     outputs = tuple(None if t is None else copies[t] for t in node.outputs)
-                    draft.insert(before - 1, replace(node, inputs=inputs, outputs=outputs, phase=phase))
+                    draft.insert(before - 1, changed(node, inputs=inputs, outputs=outputs, phase=phase))
             return tensor_id if tensor_id is None else copies.get(tensor_id, tensor_id)
 
         for node_id, slot in uses:
@@ -280,9 +280,9 @@ class _Step:
         graph = draft.finish()
         owner = len(opening) + len(graph.nodes)
         body = [
-            replace(node, parent=owner, branch="body")
+            changed(node, parent=owner, branch="body")
             if node.parent is None
-            else replace(node, parent=node.parent + len(opening))
+            else changed(node, parent=node.parent + len(opening))
             for node in graph.nodes
         ]
         loop = self.node(
